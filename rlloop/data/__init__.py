@@ -1,0 +1,1 @@
+"""Stored experience: the ring buffer and dataset files."""

@@ -1,0 +1,263 @@
+"""The ring buffer."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from rlloop.errors import UserError
+
+_COLUMNS = ("states", "actions", "rewards", "next_states", "dones", "truncated", "_next_missing", "_successor")
+_NONE = 0  # successors are stored as row + 1, so that untouched memory means "none"
+
+
+class Batch(NamedTuple):
+    states: Tensor  # [B,*state]
+    actions: Tensor  # [B,A]
+    rewards: Tensor  # [B,1]
+    next_states: Tensor  # [B,*state]
+    dones: Tensor  # [B,1]
+
+
+class Windows(NamedTuple):
+    """Runs of L consecutive steps. Where `mask` is false, the window's last real step is repeated."""
+
+    states: Tensor  # [B,L,*state]
+    actions: Tensor  # [B,L,A]
+    rewards: Tensor  # [B,L,1]
+    next_states: Tensor  # [B,L,*state]
+    dones: Tensor  # [B,L,1]
+    mask: Tensor  # [B,L,1] bool
+
+
+class Episode(NamedTuple):
+    """What the buffer holds of one episode. Neither flag is set while it is still going."""
+
+    states: Tensor  # [T+1,*state]
+    actions: Tensor  # [T,A]
+    rewards: Tensor  # [T,1]
+    terminated: bool
+    truncated: bool
+
+    def discounted_return(self, discount: float = 1.0) -> float:
+        rewards = self.rewards[:, 0].cpu().double()
+        return float(rewards @ discount ** torch.arange(len(rewards), dtype=torch.float64))
+
+
+class ReplayBuffer:
+    """Preallocated transitions; the oldest is overwritten first. `done` means terminated, never truncated."""
+
+    def __init__(
+        self,
+        capacity: int,
+        state_dim: int | Sequence[int],
+        action_dim: int,
+        device: str | torch.device = "cpu",
+        state_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        if capacity < 1 or capacity != int(capacity):
+            raise UserError(f"capacity must be a whole number of at least 1, not {capacity}")
+        if state_dtype not in (torch.float32, torch.uint8):
+            raise UserError(f"state_dtype must be torch.float32 or torch.uint8, not {state_dtype}")
+        self.capacity = int(capacity)
+        self.state_dim, self.action_dim = state_dim, action_dim
+        self.device = torch.device(device)
+        self.pointer = self.size = 0
+        self._added = 0
+        self._tails: dict[int, int] = {}  # stream -> serial number of its open episode's last row
+        self._shape = tuple(int(n) for n in np.atleast_1d(np.asarray(state_dim)))
+        self._bytes = state_dtype == torch.uint8
+
+        self.states = self._zeros(self._shape, state_dtype)
+        self.actions = self._zeros((action_dim,), torch.float32)
+        self.rewards = self._zeros((1,), torch.float32)
+        self.next_states = self._zeros(self._shape, state_dtype)
+        self.dones = self._zeros((1,), torch.float32)
+        self.truncated = self._zeros((1,), torch.bool)
+        self._next_missing = self._zeros((1,), torch.bool)  # a logged end whose final state was not kept
+        self._successor = self._zeros((), torch.int64)
+        self._make_views()
+
+    def __len__(self) -> int:
+        return self.size
+
+    def add(
+        self,
+        state: Any,
+        action: Any,
+        reward: Any,
+        next_state: Any,
+        done: Any,
+        truncated: Any = False,
+        *,
+        stream: int = 0,
+    ) -> None:
+        """Store one transition, or K consecutive ones with K first. Give each parallel env its own `stream`."""
+        state, next_state = self._as_state(state), self._as_state(next_state)
+        action, reward = _as_array(action, np.float32), _as_array(reward, np.float32)
+        done, truncated = _as_array(done, np.bool_), _as_array(truncated, np.bool_)
+        single = state.shape == self._shape == next_state.shape and action.shape == (self.action_dim,)
+        if not (single and reward.size == done.size == truncated.size == 1):
+            self._extend(state, action, reward, next_state, done, truncated, stream=stream)
+            return
+        ended, cut = done.item(), truncated.item()
+        self._write(self.pointer, (state, action, reward.item(), next_state, ended, cut, False, _NONE))
+        self._advance(1, stream, ended or cut)
+
+    def end_episode(self, stream: int = 0) -> None:
+        """Mark a reset in mid-episode: the stream's last row becomes truncated."""
+        tail = self._tails.pop(stream, -1)
+        if tail >= self._added - self.size:
+            self.truncated[tail % self.capacity] = True
+
+    def sample(self, batch_size: int, generator: Generator | None = None) -> Batch:
+        """Uniformly, with replacement, as float32."""
+        return self._gather(self._draw(batch_size, generator))
+
+    def sample_windows(self, batch_size: int, length: int, generator: Generator | None = None) -> Windows:
+        """Windows that start at uniform rows, masked past an episode's end and the write head."""
+        return self._windows(self._draw(batch_size, generator), length)
+
+    def episodes(self) -> Iterator[Episode]:
+        """Every stored episode, oldest first."""
+        order, lengths = self._by_episode()
+        for rows in order.split(lengths):
+            states, actions, rewards, next_states, dones = self._gather(rows)
+            states = torch.cat([states, next_states[-1:]])
+            yield Episode(states, actions, rewards, bool(dones[-1]), bool(self.truncated[rows[-1]]))
+
+    def _extend(self, *columns: np.ndarray, stream: int = 0, next_missing: np.ndarray | None = None) -> None:
+        count = len(columns[0]) if columns[0].ndim > len(self._shape) else 1
+        if self._shape == (1,):
+            count = columns[0].size
+        names = ("state", "action", "reward", "next_state", "done", "truncated")
+        values = []
+        for name, value, stored in zip(names, columns, self._views, strict=False):
+            shape = (count, *stored.shape[1:])
+            if value.ndim == 0 and name in ("done", "truncated"):
+                value = np.full(shape, value)
+            if value.squeeze().shape != tuple(n for n in shape if n != 1):
+                raise UserError(f"{name} has shape {value.shape}, but {count} row(s) need {shape}")
+            values.append(value.reshape(shape))
+        ends = (values[4] | values[5])[:, 0]
+        values.append(np.zeros((count, 1), bool) if next_missing is None else next_missing[:, None])
+        start = 0
+        while start < count:  # one piece each time round the ring
+            n = min(count - start, self.capacity - self.pointer)
+            piece, rows = slice(start, start + n), slice(self.pointer, self.pointer + n)
+            successors = np.where(ends[piece], _NONE, np.arange(rows.start, rows.stop) + 2)
+            successors[-1] = _NONE
+            self._write(rows, (*(value[piece] for value in values), successors))
+            self._advance(n, stream, ends[piece][-1])
+            start += n
+
+    def _write(self, rows: int | slice, values: tuple[Any, ...]) -> None:
+        if self.device.type != "cpu":
+            values = tuple(torch.tensor(np.array(value)) for value in values)
+        for view, value in zip(self._views, values, strict=True):
+            view[rows] = value
+
+    def _advance(self, count: int, stream: int, ended: bool) -> None:
+        self._added += count
+        self.size = min(self.size + count, self.capacity)
+        tail = self._tails.pop(stream, -1)
+        if tail >= self._added - self.size:
+            self._views[-1][tail % self.capacity] = self.pointer + 1
+        if not ended:
+            self._tails[stream] = self._added - 1
+        self.pointer = (self.pointer + count) % self.capacity
+
+    def _draw(self, count: int, generator: Generator | None) -> Tensor:
+        if self.size == 0:
+            raise UserError("the buffer is empty: add a transition before sampling")
+        device = self.device if generator is None else generator.device
+        return torch.randint(self.size, (count,), generator=generator, device=device).to(self.device)
+
+    def _gather(self, rows: Tensor) -> Batch:
+        """rows[B] -> their transitions."""
+        columns = (self.states, self.actions, self.rewards, self.next_states, self.dones)
+        return Batch(*[column.index_select(0, rows).float() for column in columns])
+
+    def _newest(self, count: int) -> Tensor:
+        """The last `count` rows that are still stored, oldest first."""
+        return torch.arange(self.pointer - min(count, self.size), self.pointer, device=self.device) % self.capacity
+
+    def _follow(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """rows[B] -> the next row of each one's episode (itself at the end), and whether there is one."""
+        after = self._successor[rows] - 1
+        # Comparing states also finds the resets that nobody announced.
+        joined = (after >= 0) & (self.next_states[rows] == self.states[after]).flatten(1).all(1)
+        return torch.where(joined, after, rows), joined
+
+    def _windows(self, starts: Tensor, length: int) -> Windows:
+        rows, mask = [starts], [torch.ones_like(starts, dtype=torch.bool)]
+        for _ in range(length - 1):
+            after, joined = self._follow(rows[-1])
+            rows.append(after)
+            mask.append(joined)
+        batch = self._gather(torch.stack(rows, 1).flatten())
+        states, actions, rewards, next_states, dones = (c.unflatten(0, (-1, length)) for c in batch)
+        return Windows(states, actions, rewards, next_states, dones, torch.stack(mask, 1)[..., None])
+
+    def _by_episode(self) -> tuple[Tensor, list[int]]:
+        """All rows, each episode's together and in order, and the episodes' lengths."""
+        rows = self._newest(self.size)
+        parent = torch.arange(self.size, device=self.device)
+        for piece in rows.split(max(1, 2**18 // math.prod(self._shape))):
+            after, joined = self._follow(piece)
+            parent[after[joined]] = piece[joined]
+        while not torch.equal(ancestor := parent[parent], parent):  # pointer jumping, to each first row
+            parent = ancestor
+        age, order = ((parent[rows] - self.pointer) % max(self.size, 1)).sort(stable=True)
+        return rows[order], age.unique_consecutive(return_counts=True)[1].tolist()
+
+    def _state(self) -> dict[str, Any]:
+        """The filled rows and the counters."""
+        # A tensor made from a NumPy slice owns only that slice; a torch slice would save the whole ring.
+        columns = {
+            name: torch.from_numpy(view[: self.size]) if isinstance(view, np.ndarray) else view[: self.size].cpu()
+            for name, view in zip(_COLUMNS, self._views, strict=True)
+        }
+        return {"columns": columns, "added": self._added, "tails": dict(self._tails)}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        """Takes the columns out of `state` as it goes, so that the data is never in memory twice."""
+        self._added, self._tails = state["added"], dict(state["tails"])
+        self.size, self.pointer = min(self._added, self.capacity), self._added % self.capacity
+        for name in _COLUMNS:
+            getattr(self, name)[: self.size] = state["columns"].pop(name)
+
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        shape = (self.capacity, *shape)
+        if self.device.type == "cpu":  # NumPy's zeros take no memory until they are written
+            return torch.from_numpy(np.zeros(shape, str(dtype).removeprefix("torch.")))
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def _make_views(self) -> None:
+        # Small writes are about ten times faster through NumPy.
+        columns = [getattr(self, name) for name in _COLUMNS]
+        self._views: list[Any] = [c.numpy() for c in columns] if self.device.type == "cpu" else columns
+
+    def _as_state(self, value: Any) -> np.ndarray:
+        if not self._bytes:
+            return _as_array(value, np.float32)
+        array = _as_array(value, None)
+        if array.dtype != np.uint8 and not np.array_equal(array, array.clip(0, 255).round()):
+            raise UserError("uint8 states must be whole numbers from 0 to 255")
+        return array
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_views"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._make_views()
+
+
+def _as_array(value: Any, dtype: type | None) -> np.ndarray:
+    if type(value) is not np.ndarray and isinstance(value, Tensor):
+        value = value.detach().cpu().numpy()
+    return np.asarray(value, dtype)

@@ -1,0 +1,1 @@
+"""Gymnasium envs, seen as flat float32 vectors."""
