@@ -1,0 +1,79 @@
+"""The pieces that the planners share."""
+
+import math
+
+import torch
+from torch import Generator, Tensor
+
+from rlloop.errors import UserError
+
+
+class Sampler:
+    """Draws action sequences whose noise has power spectrum 1/f^beta along the horizon."""
+
+    def __init__(self, horizon: int, action_dim: int, beta: float, device: torch.device | str) -> None:
+        check("noise_beta", beta, 0, 10)
+        self._shape = (horizon, action_dim)
+        # A cosine basis, since a Fourier one would tie the horizon's end to its start.
+        k = torch.arange(horizon, dtype=torch.float64)
+        basis = torch.cos(math.pi * k[:, None] * (k + 0.5) / horizon)
+        basis[0] /= math.sqrt(2)
+        colour = basis * (k[:, None] + 1) ** (-beta / 2)
+        self._colour = (colour / colour.norm(dim=0)).float().to(device)  # [H,H], unit columns
+
+    def zeros(self, *batch: int) -> Tensor:
+        return self._colour.new_zeros(*batch, *self._shape)
+
+    def noise(self, batch: int, count: int, rng: Generator) -> Tensor:
+        """[B,N,H,A], each entry standard normal."""
+        horizon, action_dim = self._shape
+        white = torch.randn(batch, count, action_dim, horizon, generator=rng, device=self._colour.device)
+        return (white @ self._colour).mT
+
+    def around(self, mean: Tensor, std: Tensor | float, count: int, rng: Generator) -> Tensor:
+        """mean[B,1,H,A], std[B,1,H,A] -> candidates[B,N,H,A] in [-1, 1]"""
+        return self.noise(len(mean), count, rng).mul_(std).add_(mean).clamp_(-1, 1)
+
+
+def include(candidates: Tensor, *known: Tensor | None) -> Tensor:
+    """Put each known[B,K,H,A] in place of random candidates[B,N,H,A], in up to half of them."""
+    used, room = 0, (candidates.shape[1] + 1) // 2
+    for sequences in known:
+        if sequences is not None:
+            count = min(sequences.shape[1], room - used)
+            candidates[:, used : used + count] = sequences[:, :count]
+            used += count
+    return candidates
+
+
+def finite(returns: Tensor) -> Tensor:
+    """A return that is not a finite number ranks last."""
+    return returns.nan_to_num(-math.inf, -math.inf, -math.inf)
+
+
+def best(candidates: Tensor, returns: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """candidates[B,N,H,A], returns[B,N] -> the top [B,K,H,A] and their returns[B,K], best first."""
+    top, index = finite(returns).topk(count, dim=1)
+    return candidates.gather(1, index[..., None, None].expand(-1, -1, *candidates.shape[2:])), top
+
+
+def refit(
+    elites: Tensor, returns: Tensor, mean: Tensor, std: Tensor | float, momentum: float, min_std: float
+) -> tuple[Tensor, Tensor]:
+    """Move mean[B,1,H,A] and std towards those of elites[B,K,H,A], less the ones with no finite return."""
+    usable = returns > -math.inf
+    usable[:, 0] = True
+    weights = (usable / usable.sum(1, keepdim=True))[..., None, None]
+    centre = (elites * weights).sum(1, keepdim=True)
+    spread = ((elites - centre).square_() * weights).sum(1, keepdim=True).sqrt_()
+    return centre.lerp(mean, momentum), (spread * (1 - momentum) + std * momentum).clamp_min_(min_std)
+
+
+def shift(sequences: Tensor) -> Tensor:
+    """[*,H,A] one step later, holding the last action."""
+    return torch.cat([sequences[..., 1:, :], sequences[..., -1:, :]], dim=-2)
+
+
+def check(name: str, value: float, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+        raise UserError(f"planner.{name} must be a number from {low} to {high}, not {value!r}")

@@ -1,0 +1,47 @@
+"""The cross-entropy method."""
+
+import torch
+from torch import Generator, Tensor
+
+from rlloop.planners._search import Sampler, best, check, include, refit, shift
+from rlloop.protocols import Objective
+
+
+class CEM:
+    """Refits a Gaussian to the best candidates, and acts on its mean. The plan is that mean, [B,1,H,A]."""
+
+    def __init__(
+        self,
+        *,
+        action_dim: int,
+        horizon: int,
+        population: int,
+        iterations: int,
+        elite_fraction: float = 0.1,
+        init_std: float = 0.7,
+        min_std: float = 0.05,
+        momentum: float = 0.0,
+        noise_beta: float = 2.0,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        check("elite_fraction", elite_fraction, 0, 1)
+        check("init_std", init_std, 1e-6, 10)
+        check("min_std", min_std, 0, 10)
+        check("momentum", momentum, 0, 0.99)
+        self._population, self._iterations = population, iterations
+        self._elites = max(1, round(elite_fraction * population))
+        self._init_std, self._min_std, self._momentum = init_std, min_std, momentum
+        self._sampler = Sampler(horizon, action_dim, noise_beta, device)
+
+    def init(self, batch: int) -> Tensor:
+        return self._sampler.zeros(batch, 1)
+
+    def __call__(
+        self, objective: Objective, plan: Tensor, rng: Generator, proposals: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        mean, std = plan, torch.full_like(plan, self._init_std)
+        for _ in range(self._iterations):
+            candidates = include(self._sampler.around(mean, std, self._population, rng), mean, proposals)
+            elites, returns = best(candidates, objective(candidates), self._elites)
+            mean, std = refit(elites, returns, mean, std, self._momentum, self._min_std)
+        return mean[:, 0, 0], shift(mean), {"best_return": returns[:, 0], "std": std.mean((1, 2, 3))}
