@@ -1,0 +1,1 @@
+"""Imagined time: a reference rollout, its fast twins, and the one scoring of trajectories."""
