@@ -1,0 +1,90 @@
+# Every key and its default; docs/config.md explains them. The env preset comes last, so it wins.
+defaults:
+  - _self_
+  - planner: cem
+  - value: learned
+  - env: pendulum
+  - override hydra/job_logging: none
+
+seed: 0
+steps: 10_000
+num_envs: 1
+device: auto
+backend: auto
+threads: 1
+discount: 0.99
+terminal_reward: 0.0
+reward: null
+termination: null
+dataset: null
+resume: null
+
+env:
+  id: null
+  kwargs: {}
+  wrappers: []
+  action_repeat: 1
+  action_low: null
+  action_high: null
+
+planner:
+  horizon: 15
+  population: 64
+  iterations: 2
+
+model:
+  members: 3
+  hidden: [64, 64]
+  particles: 1
+  sample_noise: true
+  updates: 2.0
+  batch_size: 128
+  learning_rate: 5e-3
+  weight_decay: 0.01
+
+value:
+  hidden: [64, 64]
+  proposals: 8
+  horizon: 5
+  candidates: 4
+  real_weight: 0.1
+  updates: 0.5
+  batch_size: 128
+  learning_rate: 2e-3
+
+learn:
+  every: 50
+
+explore:
+  warmup: 200
+  correlation: 0.8
+  bonus: 1.0
+
+offline:
+  updates: 5000
+  holdout: 0.1
+  penalty: 1.0
+
+buffer:
+  capacity: 1_000_000
+  device: ${device}
+
+eval:
+  every: 2000
+  episodes: 10
+  max_steps: null
+  seed: 1000
+
+checkpoint:
+  every: 1000
+
+hydra:
+  output_subdir: null  # Hydra would rewrite it before we could refuse a folder that holds another run
+  run:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  sweep:
+    dir: outputs/sweep_${now:%Y-%m-%d_%H-%M-%S_%f}
+    subdir: ${hydra.job.override_dirname}
+  job:
+    name: rlloop
+    chdir: false

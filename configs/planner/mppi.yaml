@@ -1,0 +1,4 @@
+_target_: rlloop.planners.MPPI
+temperature: 0.1
+std: 0.6
+noise_beta: 2.0

@@ -1,0 +1,14 @@
+"""Model-based reinforcement learning for Gymnasium envs and logs, in few steps.
+
+The names here and in `rlloop.planners` are the public interface; the other modules are private.
+"""
+
+from rlloop import _started  # noqa: F401
+from rlloop.api import learn, load, mpc
+from rlloop.controller import Controller
+from rlloop.data.buffer import ReplayBuffer
+from rlloop.errors import UserError
+
+TransitionBatch = ReplayBuffer
+
+__all__ = ["Controller", "ReplayBuffer", "TransitionBatch", "UserError", "learn", "load", "mpc"]

@@ -1,0 +1,100 @@
+"""The three ways to get a controller."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from gymnasium import Space
+from torch import Tensor
+
+from rlloop.backends import build_fastest
+from rlloop.build import build
+from rlloop.composition import compose, key_of, overlay, resolve
+from rlloop.config import PLANNERS, parse_config, under
+from rlloop.controller import Controller
+from rlloop.envs.spaces import observation_size, rebuild
+from rlloop.errors import UserError
+from rlloop.run import checkpoint
+from rlloop.state import restore
+from rlloop.task import EnvFunction
+from rlloop.training import train
+
+# What the value was learned for.
+_GOAL = ("reward", "termination", "discount", "terminal_reward")
+
+
+def learn(env: str | EnvFunction | None, overrides: Sequence[str] = ()) -> Controller:
+    """Train on an env's id, or on a function that makes the env, and write a run folder.
+
+    With None, the overrides say what to learn from: a preset, a run to resume, or a dataset.
+    """
+    if not (env is None or isinstance(env, str) or callable(env)):
+        raise UserError("learn takes an env's id or a function that makes the env: try `lambda: gym.make(...)`")
+    keys = {key_of(override) for override in _listed(overrides)}
+    tree, path = compose([*([] if "env" in keys else ["env=gym"]), *overrides])
+    if env is not None:
+        tree["env"]["id"] = env if isinstance(env, str) else None
+        overrides = [*overrides, "env.id"]
+    config, path = resolve(tree, overrides, path)
+    parts, summary = train(config, path, env if callable(env) else None)
+    return Controller(parts, path, offline=summary["steps"] == 0)
+
+
+def load(path: str | Path, device: str = "cpu", overrides: Sequence[str] = (), trust: bool = False) -> Controller:
+    """Open a run or a saved controller; no env is needed. Code that it names is imported only with `trust`."""
+    path = Path(path).expanduser()
+    contents = checkpoint.read(path, lazy=True)
+    saved, keys = contents["config"], [key_of(override) for override in _listed(overrides)]
+    for key in keys:
+        if under(key, ("model", "env", "value.hidden")):
+            raise UserError(f"{key} cannot change at load time: the weights were learned with the saved setting")
+    tree = overlay(saved | {"device": str(device)}, _compose_over(saved, overrides), overrides)
+    config = parse_config(tree)
+    for key, source in (("reward", config.reward), ("termination", config.termination), ("planner", config.planner._target_)):
+        named = key in keys or f"{key}._target_" in keys or (key == "planner" and source in PLANNERS)
+        if source is not None and not (named or trust):
+            raise UserError(f"{path} names the {key} {source}, and importing it runs code: pass trust=True if you trust it")
+    if config.value.learned and not saved["value"]["learned"]:
+        raise UserError(f"{path} was trained with value=none, so it has no value to load")
+    if config.value.learned and (changed := [key for key in _GOAL if getattr(config, key) != saved[key]]):
+        warnings.warn(f"the value was learned for another {changed[0]}, so planning goes without it", stacklevel=2)
+        config.value.learned = False
+    observation_space, action_space = map(rebuild, contents["spaces"])
+    parts = build_fastest(config, observation_space, action_space)
+    restore(parts.tensors(), contents["weights"])
+    controller = Controller(parts, path if path.is_dir() else path.parent, contents["offline"])
+    controller._rehearse(contents["weights"]["model.inputs.table"][0].numpy())
+    return controller
+
+
+def mpc(
+    dynamics: Callable[[Tensor, Tensor], Tensor],
+    reward: Callable[[Tensor, Tensor, Tensor], Tensor],
+    observation_space: Space,
+    action_space: Space,
+    overrides: Sequence[str] = (),
+    termination: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
+) -> Controller:
+    """Plan on `dynamics(obs, action) -> next_obs` and `reward(obs, action, next_obs)`, with no learning."""
+    defaults = ["env=gym", "value=none", "device=cpu", "planner.horizon=30", "planner.population=256", "planner.iterations=4"]
+    keys = {key_of(override) for override in _listed(overrides)}
+    config = parse_config(compose([*(d for d in defaults if key_of(d) not in keys), *overrides])[0])
+    if config.value.learned or config.backend == "fused":
+        raise UserError("value=learned and backend=fused need a learned model: leave them out with known dynamics")
+    functions = {"dynamics": dynamics, "reward": reward, "termination": termination}
+    controller = Controller(build(config, observation_space, action_space, "torch", **functions))  # type: ignore[arg-type]
+    controller._rehearse(np.ones(observation_size(observation_space), np.float32))
+    return controller
+
+
+def _compose_over(saved: dict, overrides: Sequence[str]) -> dict:
+    """Composes the overrides so that those of the saved planner's own settings are known keys."""
+    forced = [f"++{o.lstrip('+')}" if key_of(o).startswith("planner.") else o for o in overrides]
+    return compose(forced)[0] if overrides else saved
+
+
+def _listed(overrides: Sequence[str]) -> Sequence[str]:
+    if isinstance(overrides, str):
+        raise UserError(f"overrides is a list of strings, such as {overrides.split()}")
+    return overrides

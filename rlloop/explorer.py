@@ -1,0 +1,43 @@
+"""How the agent acts while it collects."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlloop.agent import Agent, Decision
+from rlloop.seeding import derive_seed
+
+
+class Explorer:
+    """Correlated noise during the warm-up, then planning with a bonus for the members' disagreement."""
+
+    def __init__(self, agent: Agent, num_envs: int, seed: int, correlation: float, bonus: float) -> None:
+        self._agent, self._seed, self._correlation, self.bonus = agent, seed, correlation, bonus
+        self._plan = agent.planner.init(num_envs)
+        self._noise = self._next_noise = torch.zeros(num_envs, agent.imagination.actions.size)
+        self._decisions = 0
+
+    def choose(self, obs: np.ndarray, first: np.ndarray, warming_up: bool) -> Decision:
+        """obs[B,O], first[B]. Nothing changes until `commit`, so a step that fails can be taken again."""
+        seed = derive_seed(self._seed, "act", self._decisions)
+        if not warming_up:
+            return self._agent.act(obs, first, self._plan, seed, self.bonus)
+        fresh = torch.randn(self._noise.shape, generator=torch.Generator().manual_seed(seed))
+        moved = self._correlation * self._noise + math.sqrt(1 - self._correlation**2) * fresh
+        self._next_noise = torch.where(torch.from_numpy(first)[:, None], fresh, moved)
+        values = self._agent.imagination.actions.decode(self._next_noise.to(self._agent.device))
+        return Decision(values.cpu().numpy(), self._plan, {})
+
+    def commit(self, decision: Decision) -> None:
+        self._plan, self._noise = decision.plan, self._next_noise
+        self._decisions += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"plan": self._plan.cpu(), "noise": self._noise, "decisions": self._decisions}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._plan = state["plan"].to(self._agent.device)
+        self._noise = self._next_noise = state["noise"]
+        self._decisions = state["decisions"]

@@ -1,0 +1,57 @@
+"""What Hydra runs for each job. Importable, so that launchers can send it to other processes."""
+
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from shlex import quote
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from rlloop.composition import resolve, to_plain
+from rlloop.errors import UserError
+from rlloop.training import train
+
+
+class JobFailed(Exception):
+    """Carries a fault past the handlers for config errors; its cause is the real one."""
+
+
+def job(composed: DictConfig) -> float | None:
+    """Gives the final evaluation return, for sweepers that optimise."""
+    hydra = HydraConfig.get()
+    made = Path(hydra.runtime.output_dir)
+    try:
+        config, path = resolve(to_plain(composed), hydra.overrides.task, made)
+        _, summary = train(config, path)
+    except Exception as error:
+        if hydra.mode != RunMode.MULTIRUN:
+            raise JobFailed from error
+        if not isinstance(error, UserError):
+            traceback.print_exc()
+        print(f"error in {made.name}: {error}", file=sys.stderr)
+        # An exception that cannot be pickled would take joblib's other jobs down with it.
+        raise UserError("some jobs failed; the others are kept. Launch the sweep again to retry them") from None
+    finally:
+        with suppress(OSError):  # Hydra makes a folder even for a job that is refused or resumed elsewhere
+            if [file.name for file in made.iterdir()] == [".lock"]:
+                (made / ".lock").unlink()
+            made.rmdir()
+    _report(summary, path)
+    return summary["eval_return"]
+
+
+def _report(summary: dict, path: Path) -> None:
+    folder = quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+    score = "not evaluated" if summary["eval_return"] is None else f"return {summary['eval_return']:.1f}"
+    print(
+        f"{summary['env']}: {score} after {summary['steps']:,} steps and {summary['train_seconds']:.1f} s of training "
+        f"({summary['device']}, {summary['backend']})\n"
+        f"The run is in {folder}\n"
+        f"  curves    tensorboard --logdir {folder}\n"
+        f"  evaluate  python -m rlloop.evaluate run={folder} video=true\n"
+        f"  continue  python -m rlloop.train resume={folder} steps={2 * summary['steps'] or 1000}",
+        flush=True,
+    )

@@ -1,0 +1,127 @@
+"""Collect, learn, evaluate, save."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+from tqdm import tqdm
+
+from rlloop.collector import Collector
+from rlloop.data.buffer import ReplayBuffer
+from rlloop.explorer import Explorer
+from rlloop.learning import Learning
+from rlloop.protocols import Metrics
+from rlloop.run.signals import Signals
+
+
+@dataclass
+class Progress:
+    """The loop's own part of a checkpoint."""
+
+    pending: Metrics = field(default_factory=dict)  # this step's metrics, not yet logged
+    eval_due: bool = False
+    eval_step: int = -1
+    eval_return: float | None = None
+    train_seconds: float = 0.0
+    eval_seconds: float = 0.0
+    compile_seconds: float = 0.0
+
+
+@dataclass
+class Loop:
+    buffer: ReplayBuffer
+    collector: Collector | None  # None for a dataset with no env
+    explorer: Explorer
+    learning: Learning
+    evaluate: Callable[[Callable[[], None]], Metrics] | None
+    log: Callable[[int, Metrics], None]
+    save: Callable[[], None]
+    signals: Signals
+    progress: Progress
+    warmup: int
+    eval_every: int
+    save_every: int
+    _planning: list[Metrics] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        return self.collector.steps if self.collector else 0
+
+    def run(self, steps: int) -> None:
+        learning, progress = self.learning, self.progress
+        for _ in tqdm(range(learning.rounds, learning.offline_rounds), "offline", leave=False, disable=None):
+            with self._timed("train_seconds"):
+                progress.pending |= learning.offline_round()
+            self._obey_signals()
+        with tqdm(total=steps, initial=self.step, unit="step", leave=False, disable=None) as bar:
+            self._close_step(steps)
+            while self.collector and (before := self.step) < steps:
+                with self._timed("train_seconds"):
+                    self._collect(self.collector)
+                    if learning.due:
+                        progress.pending |= learning.online_round() | self._gauges()
+                progress.eval_due = _crossed(before, self.step, self.eval_every)
+                self._close_step(steps)
+                if _crossed(before, self.step, self.save_every) and self.step < steps:
+                    self.save()
+                self._obey_signals()
+                bar.set_postfix(eval_return=progress.eval_return, refresh=False)
+                bar.update(self.step - before)
+        self.save()
+
+    def _collect(self, collector: Collector) -> None:
+        with self._saving_on_error():
+            obs, first = collector.observe()
+            warming_up = self.buffer._added < self.warmup or not self.learning.rounds
+            began = time.perf_counter()
+            decision = self.explorer.choose(obs, first, warming_up)
+            latency = time.perf_counter() - began
+            ended = collector.step(decision.values)
+        self.explorer.commit(decision)
+        if not warming_up:
+            stats = {name: float(values.mean()) for name, values in decision.stats.items()}
+            self._planning.append(stats | {"latency_ms": 1e3 * latency})
+        if ended:
+            reward, length = np.mean(ended, axis=0).tolist()
+            self.progress.pending |= {"train/return": reward, "train/length": length}
+
+    def _close_step(self, steps: int) -> None:
+        progress = self.progress
+        if self.evaluate and (progress.eval_due or self.step >= steps) and progress.eval_step != self.step:
+            with self._timed("eval_seconds"), self._saving_on_error():
+                progress.pending |= self.evaluate(self._obey_signals)
+            progress.eval_step, progress.eval_return = self.step, progress.pending["eval/return"]
+        if progress.pending:
+            self.log(self.step, progress.pending | {"train/seconds": progress.train_seconds})
+        progress.pending, progress.eval_due = {}, False
+
+    def _gauges(self) -> Metrics:
+        decisions, self._planning = self._planning, []
+        means = {f"planner/{name}": sum(d[name] for d in decisions) / len(decisions) for d in decisions[:1] for name in d}
+        return means | {"buffer/fill": self.buffer.size / self.buffer.capacity}
+
+    def _obey_signals(self) -> None:
+        if self.signals.waiting:
+            self.save()
+            self.signals.deliver()
+
+    @contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """Only for code that leaves the run at a step boundary when it fails."""
+        try:
+            yield
+        except Exception:
+            self.save()
+            raise
+
+    @contextmanager
+    def _timed(self, clock: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        setattr(self.progress, clock, getattr(self.progress, clock) + time.perf_counter() - began)
+
+
+def _crossed(before: int, after: int, every: int) -> bool:
+    return every > 0 and after // every > before // every
