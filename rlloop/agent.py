@@ -33,7 +33,7 @@ class Agent:
     ) -> None:
         self.model, self.imagination, self.planner, self.device = model, imagination, planner, device
         self._horizon, self._proposals = horizon, proposals
-        self._rng = Generator(device)
+        self._rng = Generator(device if device.type == "cuda" else "cpu")
         self._stat_names: list[str] = []
         self._decide = compiler(self.decide, [])
         self.fixed_batch = compiler is not eager  # each new batch size costs a recording

@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from gymnasium import Space
 from torch import Generator, Tensor
 
 from rlloop.agent import Agent
-from rlloop.capture import Compiler, eager
+from rlloop.capture import Captured, Compiler, eager
 from rlloop.config import Config, PlannerConfig
 from rlloop.envs.actions import Actions, make_actions
 from rlloop.envs.spaces import describe, observation_size
@@ -27,6 +28,7 @@ from rlloop.models.value_learner import ValueLearner
 from rlloop.protocols import Planner, Rollout
 from rlloop.rollout.imagination import Imagination
 from rlloop.rollout.reference import ReferenceRollout
+from rlloop.rollout.trimmed import TrimmedRollout
 from rlloop.schema import unknown_key
 from rlloop.seeding import derive_seed
 from rlloop.state import nest, snapshot
@@ -84,7 +86,7 @@ def build(
     termination: Function | None = None,
     device: torch.device | None = None,
 ) -> Parts:
-    """`backend` is one of those that `backends.choose` gives; `batch` is the most envs planned for at once."""
+    """`backend` is a path named in backends.py; `batch` is the most envs planned for at once."""
     device = device or find_device(config.device)
     state_size, actions = observation_size(observation_space), make_actions(action_space, device)
     _check_size(config, state_size + actions.size, batch, device)
@@ -118,7 +120,7 @@ def build(
         value,
         ensemble.disagreement if ensemble else None,
     )
-    compiler = _compiler(backend, device)
+    compiler: Compiler = partial(Captured, device=device) if backend == "cuda_graph" else eager
     proposals = config.value.proposals if value else 0
     agent = Agent(model, imagination, planner, device, config.planner.horizon, proposals, compiler)
     return Parts(config, observation_space, actions, agent, ensemble, value, backend, compiler)
@@ -129,11 +131,7 @@ def _rollout(backend: str) -> Callable[[Ensemble, Actions, Value | None], Rollou
         from rlloop.rollout.fused import FusedRollout  # Numba is slow to import
 
         return FusedRollout
-    return ReferenceRollout
-
-
-def _compiler(backend: str, device: torch.device) -> Compiler:
-    return eager
+    return ReferenceRollout if backend == "torch" else TrimmedRollout
 
 
 def _planner(config: PlannerConfig, action_dim: int, device: torch.device) -> Planner:

@@ -27,7 +27,7 @@ class Captured:
         self._function, self._mutated, self._device = function, list(mutated), device
         self._recordings: dict[tuple, tuple[list, tuple[Tensor, ...], Callable[[], None]]] = {}
 
-    def __call__(self, *args: Tensor | Generator | bool) -> tuple[Tensor, ...]:
+    def __call__(self, *args: Tensor | Generator | float) -> tuple[Tensor, ...]:
         key = tuple(arg.shape if isinstance(arg, Tensor) else arg for arg in args)
         if key not in self._recordings:
             static = [arg.to(self._device, copy=True) if isinstance(arg, Tensor) else arg for arg in args]

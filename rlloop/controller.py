@@ -82,12 +82,11 @@ class Controller:
         if not values.ndim or not len(values) or values.numel() != len(values) * codec.value_size:
             raise UserError(f"actions has shape {tuple(values.shape)}: give H actions from {self.action_space}")
         values = values.reshape(len(values), -1)
-        points = codec.encode(values)
-        if not torch.allclose(codec.decode(points), values, rtol=1e-4, atol=1e-4):
+        if not codec.allows(values).all():
             raise UserError(f"some of the actions lie outside {self.action_space}")
         with torch.no_grad(), using_threads(self._parts.config.threads):
             z = agent.model.encode(torch.tensor(self._one(obs), device=agent.device))
-            paths = agent.imagination.unroll(z, points[None, None], None)
+            paths = agent.imagination.unroll(z, codec.encode(values)[None, None], None)
         ended = paths.terminated > 0
         columns = (paths.states[1:], paths.end_rewards.where(ended, paths.rewards), ended)
         return Forecast(*(column[:, :, 0, 0, 0].transpose(0, 1).cpu().numpy().copy() for column in columns))

@@ -1,6 +1,5 @@
 """Plays seeded episodes, with no exploration and no effect on training."""
 
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -23,7 +22,6 @@ class Played:
     observations: list[np.ndarray]  # T+1 of [O]
     actions: list[np.ndarray] = field(default_factory=list)  # T of [V]
     rewards: list[float] = field(default_factory=list)
-    latencies: list[float] = field(default_factory=list)  # seconds for each decision of its batch
     steps: int = 0
     terminated: bool = False
 
@@ -82,9 +80,7 @@ def _play_together(
         rows = np.arange(len(envs)) if agent.fixed_batch else going.nonzero()[0]
         obs = np.stack([played[i].observations[-1] for i in rows])
         seed = derive_seed(seeds[0], "evaluate", max(len(episode.actions) for episode in played))
-        began = time.perf_counter()
         decision = agent.act(obs, np.zeros(len(rows), bool), plan[rows], seed, curiosity)
-        latency = time.perf_counter() - began
         plan[rows] = decision.plan
         for i, values in zip(rows[going[rows]], decision.values[going[rows]], strict=True):
             env, episode = envs[i], played[i]
@@ -92,7 +88,6 @@ def _play_together(
             episode.observations.append(after)
             episode.actions.append(values)
             episode.rewards.append(reward)
-            episode.latencies.append(latency)
             episode.steps = env.episode_steps
             over = episode.terminated or truncated
             going[i] = not over and episode.steps < limit

@@ -2,6 +2,7 @@
 
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
@@ -18,7 +19,8 @@ from rlloop.build import Parts
 from rlloop.collector import Collector
 from rlloop.config import MAY_CHANGE, Config, fixed_differences
 from rlloop.data.buffer import ReplayBuffer
-from rlloop.envs.spaces import describe, observation_size
+from rlloop.data.datasets import import_dataset
+from rlloop.envs.spaces import describe, observation_size, rebuild
 from rlloop.errors import UserError
 from rlloop.evaluation import AT_ONCE, play, summarise
 from rlloop.explorer import Explorer
@@ -31,7 +33,7 @@ from rlloop.run.logs import Logs
 from rlloop.run.signals import Signals
 from rlloop.schema import dotted
 from rlloop.state import restore
-from rlloop.task import EnvFunction, Task, open_env
+from rlloop.task import EnvFunction, Task, open_task
 
 
 def train(config: Config, path: Path, env_function: EnvFunction | None = None) -> tuple[Parts, dict[str, Any]]:
@@ -47,7 +49,8 @@ def train(config: Config, path: Path, env_function: EnvFunction | None = None) -
                 "may change; start a new run in another hydra.run.dir"
             )
         saved = checkpoint.read(path) if (path / checkpoint.NAME).exists() else None
-        run = _Run(config, path, open_env(config, env_function), saved, stack)
+        spaces = [rebuild(space) for space in saved["spaces"]] if saved else None
+        run = _Run(config, path, open_task(config, env_function, spaces), saved, stack)
         with run.loop.signals:
             run.loop.run(config.steps)
         return run.parts, run.summary()
@@ -60,7 +63,9 @@ class _Run:
         batch = max(config.num_envs, min(config.eval.episodes, AT_ONCE))
         self.parts = parts = build_fastest(config, task.observation_space, task.action_space, batch)
         buffer = _make_buffer(config, parts)
-        collector = stack.enter_context(closing(Collector(task.make, config.num_envs, buffer, config.seed)))
+        collector = None
+        if task.make is not None:
+            collector = stack.enter_context(closing(Collector(task.make, config.num_envs, buffer, config.seed)))
         explorer = Explorer(parts.agent, config.num_envs, config.seed, config.explore.correlation, config.explore.bonus)
         parts.rehearse(np.tile(task.first_obs, (config.num_envs, 1)), explorer.bonus)
         compile_seconds = time.perf_counter() - began
@@ -81,7 +86,7 @@ class _Run:
             collector,
             explorer,
             learning,
-            self._evaluate if config.eval.episodes else None,
+            self._evaluate if config.eval.episodes and task.make else None,
             lambda step, metrics: self._logs.write(step, metrics),
             self._save,
             Signals(self._announce_stop),
@@ -92,6 +97,10 @@ class _Run:
         )
         if saved is not None:
             self._restore(saved)
+        elif config.dataset is not None:
+            import_dataset(config.dataset, buffer, task.observation_space, task.action_space)
+        if config.dataset and buffer.size + (config.steps - self.loop.step) / config.env.action_repeat > buffer.capacity:
+            warnings.warn("new steps will overwrite the dataset's oldest rows: raise buffer.capacity to keep them", stacklevel=1)
         self.loop.progress.compile_seconds += compile_seconds
         folder.write_config(path, config.plain())
         kept = saved["training"]["log_bytes"] if saved else 0
@@ -103,6 +112,7 @@ class _Run:
         return self.loop.step == 0 and self._config.dataset is not None
 
     def _evaluate(self, pause: Callable[[], None]) -> Metrics:
+        assert self._task.make is not None
         settings, agent = self._config.eval, self.parts.agent
         seeds = range(settings.seed, settings.seed + settings.episodes)
         curiosity = -self._config.offline.penalty if self._offline else 0.0

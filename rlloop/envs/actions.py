@@ -43,6 +43,11 @@ class BoxActions:
         values = torch.addcmul(self._centre, points, self._half).clamp(self._low, self._high)
         return values.round() if self._whole else values
 
+    def allows(self, values: Tensor) -> Tensor:
+        """values[*,V] -> [*]: whether they are in bounds, to within half precision's rounding."""
+        slack = 1e-3 * self._half
+        return ((values >= self._low - slack) & (values <= self._high + slack)).all(-1)
+
     def snap(self, points: Tensor) -> Tensor:
         """points[*,A] -> the nearest points that the model takes."""
         return points.clamp(-1, 1)
@@ -83,6 +88,9 @@ class DiscreteActions:
     def decode(self, points: Tensor) -> Tensor:
         """points[*,A] -> values[*,V]"""
         return torch.stack([part.argmax(-1) for part in points.split(self.groups, -1)], -1) + self._starts
+
+    def allows(self, values: Tensor) -> Tensor:
+        return (self.decode(self.encode(values)) == values).all(-1)
 
     def snap(self, points: Tensor) -> Tensor:
         return self.encode(self.decode(points))

@@ -50,6 +50,13 @@ class FlatEnv(gym.Wrapper):
                 break
         return self._flat(obs), total, bool(terminated), bool(truncated), {}
 
+    def frame(self) -> np.ndarray:
+        """[height,width,3]"""
+        try:
+            return np.array(self.env.render())
+        except gym.error.DependencyNotInstalled as error:
+            raise UserError(f"{self.name} cannot render: {error}") from error
+
     def _flat(self, obs: Any) -> np.ndarray:
         try:
             flat = flatten(self.env.observation_space, obs)[0]

@@ -1,0 +1,3 @@
+# @package _global_
+env: {id: Acrobot-v1}
+steps: 5000

@@ -1,0 +1,3 @@
+# @package _global_
+env: {id: CartPole-v1}
+steps: 3000

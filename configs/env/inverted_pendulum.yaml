@@ -1,0 +1,3 @@
+# @package _global_
+env: {id: InvertedPendulum-v5}
+steps: 3000

@@ -1,0 +1,3 @@
+# @package _global_
+env: {id: MountainCarContinuous-v0}
+steps: 4000

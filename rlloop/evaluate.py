@@ -1,0 +1,36 @@
+"""python -m rlloop.evaluate run=outputs/RUN [episodes=20] [seed=1000] [video=true] [planner=mppi ...]"""
+
+import os
+import sys
+
+from rlloop.assessment import Request, assess
+from rlloop.cli import command
+from rlloop.errors import UserError
+from rlloop.schema import parse
+
+_DEFAULTS = {"run": "", "episodes": "20", "seed": "1000", "video": "false", "device": "auto"}
+
+
+def main() -> None:
+    if {"-h", "--help"} & set(sys.argv):
+        print(__doc__)
+        return
+    with command():
+        pairs = [argument.partition("=")[::2] for argument in sys.argv[1:]]
+        own = _DEFAULTS | {key: value.strip("'\"") for key, value in pairs if key in _DEFAULTS}
+        if not own["run"]:
+            raise UserError(f"name the run: {__doc__}")
+        video = {"true": True, "false": False}.get(own["video"].lower(), own["video"])
+        request = parse(Request, own | {"video": video})
+        if request.video and sys.platform == "linux" and "DISPLAY" not in os.environ:
+            os.environ.setdefault("MUJOCO_GL", "egl")
+        result = assess(request, [f"{key}={value}" for key, value in pairs if key not in _DEFAULTS])
+    interval = " (95% interval {:.1f} to {:.1f})".format(*result["interval"]) if result["interval"] else ""
+    print(f"{result['env']}, {result['planner']}, {request.episodes} episode(s) from seed {request.seed}")
+    print(f"mean return {result['mean_return']:.1f}{interval}")
+    print("decision latency: median {median:.2f} ms, 99th percentile {p99:.2f} ms".format(**result["latency_ms"]))
+    print("wrote", *result["files"], sep="\n  ")
+
+
+if __name__ == "__main__":
+    main()
