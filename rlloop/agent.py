@@ -74,6 +74,6 @@ class Agent:
         if not self._proposals:
             return None
         offsets = z.new_zeros(len(z), self._proposals, self._horizon, self.imagination.actions.size)
-        offsets[:, 1:, 0] = torch.randn(offsets[:, 1:, 0].shape, generator=rng, device=z.device)
+        offsets[:, 1:, 0] = self.imagination.value.pushes(offsets[:, 1:, 0].shape, rng)
         paths = self.imagination.unroll(z, offsets, rng, follow_prior=True)
         return paths.actions[:, 0, :, 0].permute(1, 2, 0, 3).nan_to_num(0.0)

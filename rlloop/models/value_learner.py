@@ -33,6 +33,8 @@ class ValueLearner:
         self._real_weight = real_weight
         self._critics, self._prior = Trainer(value.critics, 1e-2), Trainer(value.prior, 1e-2)
         self._rate = value.centre.new_tensor(learning_rate)
+        value.mean = X.get("mean", 0)
+        value.smallest = 1.0 if X.get("flat") else 0.03
         self._fade = (X.get("fade", 0.7) ** torch.arange(horizon, device=self._rate.device))[:, None]
         self._carry = value.centre.new_zeros(batch_size // 2, value.critics.sizes[0])
         self._carried = value.centre.new_zeros(batch_size // 2, 1)
@@ -78,21 +80,19 @@ class ValueLearner:
         if X.get("carry", 1):
             z = torch.cat([torch.where(self._carried > 0, self._carry, z[:half]), z[half:]])
         shape = (len(z), self._candidates // 2, 1, value.prior.sizes[-1])
-        pushes = torch.randn(shape, generator=rng, device=z.device) * X.get("sigma", 1.0)
-        offsets = torch.cat([pushes, -pushes], 1) * self._fade
+        pushes = value.pushes(shape, rng) * X.get("sigma", 1.0)
+        offsets = torch.cat([torch.zeros_like(pushes[:, :1]), pushes, -pushes], 1) * self._fade
         paths = imagination.unroll(z, offsets, rng, follow_prior=True)
         returns = imagination.score(paths, curiosity).nan_to_num(0, 0, 0)
-        advantage = returns - returns.mean(1, keepdim=True)
-        spread = advantage.abs().mean(1, keepdim=True)
-        weights = torch.softmax(advantage / (X.get("temp", 0.5) * (spread + X.get("floor", 0.1) * spread.mean()) + 1e-30), 1)
-        better = (paths.actions[0, 0, :, 0] * weights[..., None]).sum(1)
-        imagined = returns.mean(1) + X.get("greed", 1.0) * (advantage * weights).sum(1)
+        top, index = returns.max(1)
+        better = paths.actions[0, 0, :, 0].gather(1, index[:, None, None].expand(-1, 1, shape[-1]))[:, 0]
+        imagined = returns[:, 0].lerp(top, X.get("greed", 0.5))
         targets = imagined.lerp(real, self._real_weight)
         if X.get("carry", 1):
             targets[:half] = torch.where(self._carried[:, 0] > 0, imagined[:half], targets[:half])
-            ends = paths.states[-1, 0, half:, 0, 0]
+            ends = paths.states[-1, 0, half:, 0, -1]
             self._carry.copy_(ends.nan_to_num())
-            self._carried.copy_(((paths.terminated[:, 0, half:, 0, 0].sum(0) == 0) & (value.normalise(ends).abs().amax(1) < 10))[:, None])
+            self._carried.copy_(((paths.terminated[:, 0, half:, 0, -1].sum(0) == 0) & (value.normalise(ends).abs().amax(1) < 10))[:, None])
         targets = targets.clamp(value.low, value.high)
 
         self._rescale(targets)

@@ -13,7 +13,7 @@ from rlloop.errors import UserError
 from rlloop.run import checkpoint, logs
 from rlloop.run.files import write_text
 
-CONFIG, SUMMARY = "config.yaml", "summary.json"
+CONFIG, SUMMARY, FAILURE, LOCK = "config.yaml", "summary.json", "failure.txt", ".lock"
 
 
 @contextmanager
@@ -21,7 +21,7 @@ def locked(folder: Path) -> Iterator[None]:
     """The system drops the lock however the process ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
+        lock = FileLock(folder / LOCK).acquire(timeout=0)
     except Timeout as error:
         raise UserError(f"another process is running in {folder}: wait for it, or change hydra.run.dir") from error
     except OSError as error:
@@ -56,6 +56,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:
     write_text(folder / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    (folder / FAILURE).unlink(missing_ok=True)
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> None:

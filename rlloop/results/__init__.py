@@ -1,0 +1,1 @@
+"""From many runs to statistics, a table and curves."""

@@ -1,0 +1,105 @@
+"""Finds runs, and groups those that differ only in their seed."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlloop.config import PLANNERS, under
+from rlloop.errors import UserError
+from rlloop.run import checkpoint, folder, logs
+from rlloop.schema import dotted
+
+_IGNORED = ("seed", "resume", "checkpoint")
+
+
+@dataclass
+class Run:
+    path: Path
+    env: str
+    seed: int
+    settings: dict[str, Any]
+    curve: np.ndarray  # [evaluations,3] step, seconds of training, return
+
+
+@dataclass
+class Group:
+    env: str
+    label: str
+    runs: list[Run]
+
+
+def find_runs(roots: Sequence[Path]) -> tuple[list[Run], dict[Path, str]]:
+    """The finished runs under `roots`, and why each other one is left out."""
+    paths = {}
+    for root in roots:
+        if not root.is_dir():
+            raise UserError(f"{root} is not a folder")
+        for name in (folder.CONFIG, folder.SUMMARY, logs.NAME, folder.FAILURE):
+            paths |= {file.parent.resolve(): file.parent for file in root.rglob(name)}
+    if not paths:
+        raise UserError(f"there are no runs in {', '.join(map(str, roots))}")
+    runs, left_out = [], {}
+    for path in sorted(paths.values()):
+        try:
+            runs.append(_read(path))
+        except UserError as error:
+            left_out[path] = str(error)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            left_out[path] = f"damaged ({type(error).__name__}: {error})"
+    return runs, left_out
+
+
+def group_runs(runs: Sequence[Run]) -> list[Group]:
+    """Each label names the settings that tell its group from the others on its env."""
+    groups = []
+    for env in sorted({run.env for run in runs}):
+        alike: dict[str, list[Run]] = {}
+        for run in runs:
+            if run.env == env:
+                alike.setdefault(json.dumps(run.settings, sort_keys=True, default=str), []).append(run)
+        keys = _telling_keys([members[0].settings for members in alike.values()])
+        for members in alike.values():
+            settings = members[0].settings
+            groups.append(Group(env, " ".join(f"{key}={settings[key]}" for key in keys if key in settings), members))
+    return groups
+
+
+def _telling_keys(configs: list[dict[str, Any]]) -> list[str]:
+    """The planner, and each key whose values differ. A setting that only one planner has adds nothing to its name."""
+    keys = dict.fromkeys(key for config in configs for key in config)
+
+    def differs(key: str, among: list[dict[str, Any]]) -> bool:
+        return len({repr(config.get(key)) for config in among}) > 1
+
+    def tells(key: str) -> bool:
+        if not key.startswith("planner.") or key in ("planner.horizon", "planner.population", "planner.iterations"):
+            return differs(key, configs)
+        return any(differs(key, [c for c in configs if c["planner"] == config["planner"]]) for config in configs)
+
+    return [key for key in keys if key == "planner" or tells(key)]
+
+
+def _read(path: Path) -> Run:
+    if (path / folder.FAILURE).exists():
+        raise UserError("failed: " + (path / folder.FAILURE).read_text(encoding="utf-8").strip().splitlines()[-1])
+    config = folder.read_config(path)
+    if not (path / folder.SUMMARY).exists():
+        raise UserError("unfinished: it has no summary yet")
+    summary = json.loads((path / folder.SUMMARY).read_bytes())
+    if not summary["finished"] or summary["steps"] < config["steps"]:
+        raise UserError(f"unfinished: saved at step {summary['steps']} of {config['steps']}")
+    if (path / checkpoint.NAME).exists():
+        checkpoint.read(path, lazy=True)
+    curve = [[line["step"], line["train/seconds"], line["eval/return"]] for line in logs.read(path) if "eval/return" in line]
+    if summary["eval_return"] is None:
+        raise UserError("it was not evaluated at its last step")
+    if not curve or curve[-1][0] != summary["steps"]:
+        raise UserError(f"damaged: {logs.NAME} ends before the last evaluation")
+    settings = {key: value for key, value in dotted(config).items() if not under(key, _IGNORED)}
+    target = settings.pop("planner._target_")
+    settings = {"planner": PLANNERS.get(target, target)} | settings
+    return Run(path, str(summary["env"]), config["seed"], settings, np.array(curve, float))

@@ -1,0 +1,97 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from gymnasium import spaces
+
+import rlloop
+from rlloop import train
+from rlloop.build import build
+from rlloop.composition import compose
+from rlloop.config import parse_config
+from rlloop.run import checkpoint
+
+ROOT = Path(__file__).parent.parent
+# Small enough that a run takes a fraction of a second.
+TINY = [
+    "device=cpu",
+    "steps=60",
+    "model.hidden=[16]",
+    "model.members=2",
+    "model.batch_size=32",
+    "model.updates=0.5",
+    "value.hidden=[16]",
+    "value.batch_size=16",
+    "value.updates=0.1",
+    "planner.horizon=4",
+    "planner.population=16",
+    "planner.iterations=2",
+    "explore.warmup=20",
+    "learn.every=10",
+    "eval.episodes=0",
+    "offline.updates=250",
+]
+POINT = ["env=gym", "env.id=toys:Point-v0", *TINY]
+
+
+def learn(env, folder, *overrides):
+    return rlloop.learn(env, [*TINY, f"hydra.run.dir={folder}", *overrides])
+
+
+def make_parts(*overrides, backend="torch", states=3, action_space=None, device=None):
+    config = parse_config(compose(["env=gym", *TINY, *overrides])[0])
+    action_space = action_space or spaces.Box(-1, 1, (2,))
+    return build(config, spaces.Box(-9, 9, (states,)), action_space, backend, device=device)
+
+
+def scramble(parts, seed=0):
+    """Gives an untrained agent real normalisers, and terminations that happen."""
+    rng, model = torch.Generator().manual_seed(seed), parts.model
+    device = parts.agent.device
+    model.inputs.update((torch.randn(50, model.state_size, generator=rng) * 2 + 1).to(device))
+    model.targets.update((torch.randn(50, model.state_size + 2, generator=rng) * 0.3 + 0.1).to(device))
+    model.net.layers[-1][0].mul_(5)
+    model.net.layers[-1][1][:, model.state_size + 2] = -0.2
+    model.can_end.fill_(1)
+    if parts.value:
+        parts.value.prior.layers[-1][0].mul_(5)
+        parts.value.tensors()["units"].copy_(torch.tensor([1.0, 5.0, -50.0, 50.0]))
+    return parts
+
+
+def call(module, *arguments):
+    """Runs a command in this process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [module.__name__, *map(str, arguments)])
+        module.main()
+
+
+def refusal(*arguments, module=train):
+    """The one line with which a command stops."""
+    with pytest.raises(SystemExit) as stop:
+        call(module, *arguments)
+    assert isinstance(stop.value.code, str) and "\n" not in stop.value.code
+    return stop.value.code
+
+
+def spawn(*arguments, cwd=None, **variables):
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])} | variables
+    return subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True)
+
+
+def training_state(folder):
+    """All of a checkpoint that decides what happens next, as flat comparable data."""
+    contents = checkpoint.read(Path(folder))
+    del contents["training"]["progress"], contents["training"]["log_bytes"], contents["config"]
+
+    def leaves(node, path):
+        if isinstance(node, dict | list):
+            for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+                yield from leaves(child, f"{path}/{key}")
+        else:
+            yield path, node.numpy().tobytes() if isinstance(node, torch.Tensor) else node
+
+    return dict(leaves(contents, ""))

@@ -1,0 +1,107 @@
+"""Small envs and functions with known answers. Importing this registers the envs."""
+
+import os
+import signal
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+
+
+class Counting(gym.Env):
+    """The observation is (episode, step), in one array that is reused."""
+
+    observation_space = spaces.Box(0, np.inf, (2,))
+
+    def __init__(self, length=5, terminates=False, action_space=None, bad=None):
+        self.action_space = action_space or spaces.Box(-1, 1, (1,))
+        self.length, self.terminates, self.bad = length, terminates, bad
+        self.obs = np.array([-1, 0], np.float32)
+        self.received = []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs[:] = self.obs[0] + 1, 0
+        return self.obs, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.received.append(action)
+        self.obs[1] += 1
+        over, bad = self.obs[1] == self.length, self.bad if self.obs[1] == 3 else None
+        if bad == "raise":
+            raise KeyError("a fault in the env")
+        obs = self.obs * np.nan if bad == "observation" else self.obs
+        return obs, np.inf if bad == "reward" else 1, over and self.terminates, over and not self.terminates, {}
+
+
+class Point(gym.Env):
+    """Move to the origin. With $TOY_STOP=SIGNAL:N, the process signals itself at this env's Nth step."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Box(-1, 1, (2,))
+
+    def __init__(self):
+        self.count = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(-1, 1, 2)
+        return self.x.astype(np.float32), {}
+
+    def step(self, action):
+        self.count += 1
+        name, _, at = os.environ.get("TOY_STOP", "").partition(":")
+        if at and self.count == int(at):
+            if name == "raise":
+                raise KeyError("a fault in the env")
+            os.kill(os.getpid(), getattr(signal, name))
+        self.x = self.x + 0.2 * action + self.np_random.normal(0, 0.002, 2)
+        return self.x.astype(np.float32), -float(np.abs(self.x).sum()), bool(np.abs(self.x).max() > 1.5), False, {}
+
+
+class Cliff(gym.Env):
+    """Every step costs 1, and walking past x = 1 ends the episode."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (1,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(-0.5, 0.5, 1)
+        return self.x.astype(np.float32), {}
+
+    def step(self, action):
+        self.x = np.maximum(self.x + 0.3 * action, -1)
+        return self.x.astype(np.float32), -1.0, bool(self.x[0] > 1), False, {}
+
+
+gym.register("Counting-v0", Counting)
+gym.register("Point-v0", Point, max_episode_steps=17)
+gym.register("Cliff-v0", Cliff, max_episode_steps=30)
+
+
+def near_corner(obs, action, next_obs):
+    return -(next_obs - 0.7).abs().sum(-1)
+
+
+def wrong_shape(obs, action, next_obs):
+    return next_obs
+
+
+def always(obs, action, next_obs):
+    return torch.ones(len(obs), dtype=torch.bool)
+
+
+class Constant:
+    """A planner that takes none of the search budget."""
+
+    def __init__(self, action_dim, level=0.5):
+        self.action_dim, self.level = action_dim, level
+
+    def init(self, batch):
+        return torch.zeros(batch, 1)
+
+    def __call__(self, objective, plan, rng, proposals):
+        return torch.full((len(plan), self.action_dim), self.level), plan + 1, {}
