@@ -8,6 +8,7 @@ import torch
 from torch import Generator, Tensor
 
 from rlloop.capture import Compiler, eager
+from rlloop.models.value import pushes
 from rlloop.protocols import Model, Planner
 from rlloop.rollout.imagination import Imagination
 
@@ -66,7 +67,9 @@ class Agent:
         point, plan, stats = self.planner(objective, plan, rng, self._propose(z, rng))
         values = actions.decode(actions.break_ties(point.nan_to_num(0.0).clamp(-1, 1), rng))
         self._stat_names = list(stats)
-        columns = [torch.as_tensor(x, device=self.device).float().reshape(-1, 1).expand(len(z), 1) for x in stats.values()]
+        columns = [
+            torch.as_tensor(x, device=self.device).float().reshape(-1, 1).expand(len(z), 1) for x in stats.values()
+        ]
         return torch.cat([values, *columns], 1), plan
 
     def _propose(self, z: Tensor, rng: Generator) -> Tensor | None:
@@ -74,6 +77,6 @@ class Agent:
         if not self._proposals:
             return None
         offsets = z.new_zeros(len(z), self._proposals, self._horizon, self.imagination.actions.size)
-        offsets[:, 1:, 0] = self.imagination.value.pushes(offsets[:, 1:, 0].shape, rng)
+        offsets[:, 1:, 0] = pushes(offsets[:, 1:, 0].shape, rng, z.device)
         paths = self.imagination.unroll(z, offsets, rng, follow_prior=True)
         return paths.actions[:, 0, :, 0].permute(1, 2, 0, 3).nan_to_num(0.0)

@@ -51,10 +51,16 @@ def load(path: str | Path, device: str = "cpu", overrides: Sequence[str] = (), t
             raise UserError(f"{key} cannot change at load time: the weights were learned with the saved setting")
     tree = overlay(saved | {"device": str(device)}, _compose_over(saved, overrides), overrides)
     config = parse_config(tree)
-    for key, source in (("reward", config.reward), ("termination", config.termination), ("planner", config.planner._target_)):
+    for key, source in (
+        ("reward", config.reward),
+        ("termination", config.termination),
+        ("planner", config.planner._target_),
+    ):
         named = key in keys or f"{key}._target_" in keys or (key == "planner" and source in PLANNERS)
         if source is not None and not (named or trust):
-            raise UserError(f"{path} names the {key} {source}, and importing it runs code: pass trust=True if you trust it")
+            raise UserError(
+                f"{path} names the {key} {source}, and importing it runs code: pass trust=True if you trust it"
+            )
     if config.value.learned and not saved["value"]["learned"]:
         raise UserError(f"{path} was trained with value=none, so it has no value to load")
     if config.value.learned and (changed := [key for key in _GOAL if getattr(config, key) != saved[key]]):
@@ -77,7 +83,14 @@ def mpc(
     termination: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
 ) -> Controller:
     """Plan on `dynamics(obs, action) -> next_obs` and `reward(obs, action, next_obs)`, with no learning."""
-    defaults = ["env=gym", "value=none", "device=cpu", "planner.horizon=30", "planner.population=256", "planner.iterations=4"]
+    defaults = [
+        "env=gym",
+        "value=none",
+        "device=cpu",
+        "planner.horizon=30",
+        "planner.population=256",
+        "planner.iterations=4",
+    ]
     keys = {key_of(override) for override in _listed(overrides)}
     config = parse_config(compose([*(d for d in defaults if key_of(d) not in keys), *overrides])[0])
     if config.value.learned or config.backend == "fused":

@@ -62,7 +62,8 @@ def verify_captured(config: Config, observation_space: Space, action_space: Spac
         generator = torch.Generator(device).manual_seed(0)
         model.observe(buffer, buffer._newest(64))
         losses.append(model.update(buffer, generator, 3) | (value.update(buffer, generator, 3) if value else {}))
-    _agree("a gradient step", *(torch.tensor(list(loss.values())) for loss in losses), 0.05)
+    captured, reference = (torch.tensor(list(loss.values())) for loss in losses)
+    _agree("a gradient step", captured, reference, 0.05)
 
     restore(plain.tensors(), fast.tensors())
     z = torch.tensor(obs[:1], device=device)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -177,7 +178,7 @@ def _check_size(config: Config, features: int, batch: int, device: torch.device)
 
     def network(members: int, hidden: list[int], batch_size: int) -> int:
         sizes = [features, *hidden, 2 * features]
-        return members * sum(6 * a * b + 4 * b * batch_size for a, b in zip(sizes, sizes[1:], strict=False))
+        return members * sum(6 * a * b + 4 * b * batch_size for a, b in pairwise(sizes))
 
     needs = {
         "model.members, model.hidden or model.batch_size": network(model.members, model.hidden, model.batch_size),

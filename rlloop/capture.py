@@ -36,7 +36,7 @@ class Captured:
                 self._recordings[key] = (static, *record(static))
         static, outputs, replay = self._recordings[key]
         for buffer, arg in zip(static, args, strict=True):
-            if isinstance(arg, Tensor):
+            if isinstance(arg, Tensor) and isinstance(buffer, Tensor):
                 buffer.copy_(arg)
         replay()
         return outputs

@@ -120,7 +120,9 @@ def _explain(error: Exception) -> UserError:
         if error.options:
             return UserError(f"unknown {group}={option}: use one of {', '.join(error.options)}{advice}")
     if isinstance(error, OverrideParseException):
-        return UserError(f"cannot read {error.override}: write key=value, with quotes inside for odd text: key=\"'text'\"")
+        return UserError(
+            f"cannot read {error.override}: write key=value, with quotes inside for odd text: key=\"'text'\""
+        )
     if isinstance(error, ConfigCompositionException) and (match := re.match(r"Could not override '(.+?)'", text)):
         key = match[1]
         if key.startswith("env.kwargs."):

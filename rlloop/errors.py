@@ -13,6 +13,4 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(
-            f"{module} is not installed: run `pip install '.[{extra}]'` in the rlloop checkout"
-        ) from error
+        raise UserError(f"{module} is not installed: run `pip install '.[{extra}]'` in the rlloop checkout") from error

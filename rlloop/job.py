@@ -18,8 +18,8 @@ from rlloop.run.files import write_text
 from rlloop.training import train
 
 
-class JobFailed(Exception):
-    """Carries a fault past the handlers for config errors; its cause is the real one."""
+class JobFailed(BaseException):
+    """Carries a fault, its cause, past Hydra's handlers and those for config errors."""
 
 
 def job(composed: DictConfig) -> float | None:

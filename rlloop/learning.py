@@ -67,7 +67,9 @@ class Learning:
         self._seen = self._buffer._added
         return metrics
 
-    def _train(self, model_steps: float, value_steps: float, pool: Tensor | None = None, curiosity: float = 0.0) -> Metrics:
+    def _train(
+        self, model_steps: float, value_steps: float, pool: Tensor | None = None, curiosity: float = 0.0
+    ) -> Metrics:
         rng = self._rng.manual_seed(derive_seed(self._seed, "learn", self.rounds))
         self.rounds += 1
         with torch.no_grad():

@@ -99,7 +99,9 @@ class Loop:
 
     def _gauges(self) -> Metrics:
         decisions, self._planning = self._planning, []
-        means = {f"planner/{name}": sum(d[name] for d in decisions) / len(decisions) for d in decisions[:1] for name in d}
+        means = {
+            f"planner/{name}": sum(d[name] for d in decisions) / len(decisions) for d in decisions[:1] for name in d
+        }
         return means | {"buffer/fill": self.buffer.size / self.buffer.capacity}
 
     def _obey_signals(self) -> None:

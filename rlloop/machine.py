@@ -29,7 +29,7 @@ def find_device(name: str, key: str = "device") -> torch.device:
 def using_threads(threads: int) -> Iterator[None]:
     """No more than this process's share of the cores, which joblib announces in NUMBA_NUM_THREADS."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    before, wanted = torch.get_num_threads(), min(threads, cores, int(os.environ.get("NUMBA_NUM_THREADS", cores)))
+    before, wanted = (torch.get_num_threads(), min(threads, cores, int(os.environ.get("NUMBA_NUM_THREADS", cores))))
     if wanted != before:
         torch.set_num_threads(wanted)
     try:

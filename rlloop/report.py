@@ -26,7 +26,9 @@ def _thresholds(envs: set[str], options: list[str]) -> dict[str, float | None]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m rlloop.report", description="Compare runs across their seeds.")
     parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER", help="searched at any depth")
-    parser.add_argument("--threshold", action="append", default=[], metavar="[ENV=]RETURN", help="default: the env's own")
+    parser.add_argument(
+        "--threshold", action="append", default=[], metavar="[ENV=]RETURN", help="default: the env's own"
+    )
     parser.add_argument("--out", type=Path, help="where report.md and curves.png go; default: the first FOLDER")
     args = parser.parse_args()
     with command():

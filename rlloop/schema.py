@@ -46,12 +46,14 @@ def parse(kind: Any, value: Any, key: str = "") -> Any:
 def unknown_key(key: str, known: Iterable[str]) -> UserError:
     names = list(known)
     close = difflib.get_close_matches(key, names, 1)
-    return UserError(f"unknown key {key}: " + (f"did you mean {close[0]}?" if close else f"use one of {', '.join(names)}"))
+    return UserError(
+        f"unknown key {key}: " + (f"did you mean {close[0]}?" if close else f"use one of {', '.join(names)}")
+    )
 
 
 def dotted(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings by their dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         flat |= dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
     return flat

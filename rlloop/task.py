@@ -39,7 +39,9 @@ def open_task(config: Config, function: EnvFunction | None, spaces: list[gym.Spa
             "A run that was started from a function continues through rlloop.learn"
         )
     if config.steps:
-        raise UserError(f"steps={config.steps} needs an env to step: set env.id, or steps=0 to learn from the data alone")
+        raise UserError(
+            f"steps={config.steps} needs an env to step: set env.id, or steps=0 to learn from the data alone"
+        )
     observation_space, action_space = spaces or _spaces_of_data(config, config.dataset)
     return Task(config.dataset, None, observation_space, action_space, np.ones(observation_size(observation_space)))
 

@@ -99,8 +99,13 @@ class _Run:
             self._restore(saved)
         elif config.dataset is not None:
             import_dataset(config.dataset, buffer, task.observation_space, task.action_space)
-        if config.dataset and buffer.size + (config.steps - self.loop.step) / config.env.action_repeat > buffer.capacity:
-            warnings.warn("new steps will overwrite the dataset's oldest rows: raise buffer.capacity to keep them", stacklevel=1)
+        if (
+            config.dataset
+            and buffer.size + (config.steps - self.loop.step) / config.env.action_repeat > buffer.capacity
+        ):
+            warnings.warn(
+                "new steps will overwrite the dataset's oldest rows: raise buffer.capacity to keep them", stacklevel=1
+            )
         self.loop.progress.compile_seconds += compile_seconds
         folder.write_config(path, config.plain())
         kept = saved["training"]["log_bytes"] if saved else 0
@@ -135,7 +140,9 @@ class _Run:
     def _restore(self, saved: dict[str, Any]) -> None:
         loop, training = self.loop, saved["training"]
         if saved["spaces"] != [describe(self._task.observation_space), describe(self._task.action_space)]:
-            raise UserError(f"the spaces of {self._task.name} have changed since {self._path} was saved: start a new run")
+            raise UserError(
+                f"the spaces of {self._task.name} have changed since {self._path} was saved: start a new run"
+            )
         restore(self.parts.tensors(), saved["weights"])
         loop.buffer._restore(training["buffer"])
         if loop.collector:

@@ -66,9 +66,15 @@ def test_moments_in_pieces_on_a_large_offset():
 def test_rare_ends_are_found_and_the_time_limit_is_not_learned():
     """Episodes of 1 and 3 steps end on reaching -1; those of 200 run into the time limit, which shows in the state."""
     buffer = ReplayBuffer(4000, 1, 1)
-    for states, terminates in [([-0.8, -1], True), ([-0.4, -0.6, -0.8, -1], True), *[(np.linspace(0, 1, 201), False)] * 15]:
+    for states, terminates in [
+        ([-0.8, -1], True),
+        ([-0.4, -0.6, -0.8, -1], True),
+        *[(np.linspace(0, 1, 201), False)] * 15,
+    ]:
         last = np.arange(1, len(states)) == len(states) - 1
-        buffer.add(states[:-1], 0 * last, 100.0 * (last & terminates), states[1:], last & terminates, last & (not terminates))
+        buffer.add(
+            states[:-1], 0 * last, 100.0 * (last & terminates), states[1:], last & terminates, last & (not terminates)
+        )
     parts, learner, _ = fit(buffer, 1000, "model.hidden=[32,32]", "model.batch_size=128")
     guess = predict(parts, [[-0.8], [-0.4], [0.5], [0.995]])
     assert guess.terminated.tolist() == [[1, 0, 0, 0]] * 2
@@ -123,7 +129,9 @@ def test_a_worked_out_value_function_is_a_fixed_point_of_the_targets(terminates)
     for t in list(range(5)) * 2:
         buffer.add([t], [0], 1, [t + 1], t == 4 and terminates, t == 4 and not terminates)
     w = buffer.sample_windows(64, 3)
-    torch.testing.assert_close(window_targets(w.rewards, value(w.next_states), w.dones, w.mask, 0.9), value(w.states[:, 0]))
+    torch.testing.assert_close(
+        window_targets(w.rewards, value(w.next_states), w.dones, w.mask, 0.9), value(w.states[:, 0])
+    )
 
 
 def test_the_value_learner_finds_that_function():

@@ -52,7 +52,11 @@ def test_it_stays_in_bounds_and_leaves_its_input_alone(kind):
 @every_planner
 @pytest.mark.parametrize("budget", [{"population": 37, "horizon": 1}, {"population": 1}, {"population": 2}])
 def test_odd_budgets(kind, budget):
-    assert decide(kind, towards(GOAL), proposals=torch.zeros(1, 8, budget.get("horizon", 3), 2), **budget)[0].isfinite().all()
+    assert (
+        decide(kind, towards(GOAL), proposals=torch.zeros(1, 8, budget.get("horizon", 3), 2), **budget)[0]
+        .isfinite()
+        .all()
+    )
 
 
 @every_planner
@@ -111,9 +115,21 @@ def test_non_finite_returns_lose_even_to_negative_ones(kind, bad, edge):
     assert decide(kind, lambda a: torch.full(a.shape[:2], bad))[0].isfinite().all()
 
 
-@pytest.mark.parametrize(("momentum", "mean", "std"), [(0.0, 0.6, 0.2), (0.5, 0.3, 0.6)])
-def test_one_cem_iteration_by_hand(momentum, mean, std):
-    planner = CEM(action_dim=1, horizon=1, population=4, iterations=1, elite_fraction=0.5, init_std=1.0, momentum=momentum)
+@pytest.mark.parametrize(
+    ("decay", "momentum", "mean", "std"), [(1.0, 0.0, 0.6, 0.2), (1.0, 0.5, 0.3, 0.6), (1 / 3, 0.0, 0.7, 0.05**0.5)]
+)
+def test_one_cem_iteration_by_hand(decay, momentum, mean, std):
+    planner = CEM(
+        action_dim=1,
+        horizon=1,
+        population=4,
+        iterations=1,
+        elite_fraction=0.5,
+        init_std=1.0,
+        std_ratio=1.0,
+        rank_decay=decay,
+        momentum=momentum,
+    )
     planner._sampler.noise = lambda *_: torch.tensor([0.0, -0.5, 0.4, 0.8]).view(1, 4, 1, 1)
     action, _, stats = planner(lambda a: a[..., 0, 0], planner.init(1), None, None)
     assert (action.item(), stats["std"].item()) == pytest.approx((mean, std))

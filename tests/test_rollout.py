@@ -75,7 +75,8 @@ def test_nothing_after_a_termination_is_paid(backend):
 
 
 @pytest.mark.parametrize(
-    ("ends", "expected"), [([0, 0, 0], 3 + 2.5 + 225 + 125), ([0, 0, 1], 3 + 2.5 - 25), ([0, 1, 1], 3 - 50), ([1, 0, 0], -100)]
+    ("ends", "expected"),
+    [([0, 0, 0], 3 + 2.5 + 225 + 125), ([0, 0, 1], 3 + 2.5 - 25), ([0, 1, 1], 3 - 50), ([1, 0, 0], -100)],
 )
 def test_discount_terminal_value_and_terminal_reward(ends, expected):
     imagination = make_parts("discount=0.5", "terminal_reward=-107").agent.imagination

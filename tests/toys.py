@@ -33,7 +33,7 @@ class Counting(gym.Env):
         if bad == "raise":
             raise KeyError("a fault in the env")
         obs = self.obs * np.nan if bad == "observation" else self.obs
-        return obs, np.inf if bad == "reward" else 1, over and self.terminates, over and not self.terminates, {}
+        return (obs, np.inf if bad == "reward" else 1, over and self.terminates, over and not self.terminates, {})
 
 
 class Point(gym.Env):
@@ -58,7 +58,7 @@ class Point(gym.Env):
                 raise KeyError("a fault in the env")
             os.kill(os.getpid(), getattr(signal, name))
         self.x = self.x + 0.2 * action + self.np_random.normal(0, 0.002, 2)
-        return self.x.astype(np.float32), -float(np.abs(self.x).sum()), bool(np.abs(self.x).max() > 1.5), False, {}
+        return (self.x.astype(np.float32), -float(np.abs(self.x).sum()), bool(np.abs(self.x).max() > 1.5), False, {})
 
 
 class Cliff(gym.Env):

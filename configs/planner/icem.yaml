@@ -2,7 +2,9 @@ _target_: rlloop.planners.ICEM
 elite_fraction: 0.1
 keep_fraction: 0.3
 decay: 1.25
-init_std: 0.7
-min_std: 0.05
+rank_decay: 0.5
+init_std: 2.0
+std_ratio: 40.0
+min_std: 0.02
 momentum: 0.1
-noise_beta: 2.0
+noise_beta: 1.0

@@ -1,4 +1,5 @@
 _target_: rlloop.planners.MPPI
-temperature: 0.1
-std: 0.6
-noise_beta: 2.0
+temperature: 0.03
+std: 2.0
+std_ratio: 40.0
+noise_beta: 1.0

@@ -185,6 +185,14 @@ class ReplayBuffer:
         """The last `count` rows that are still stored, oldest first."""
         return torch.arange(self.pointer - min(count, self.size), self.pointer, device=self.device) % self.capacity
 
+    def _near_ends(self, rows: Tensor | None) -> Tensor:
+        """Those of `rows` (all by default) that terminate, or whose next row does: both sides of the boundary."""
+        index = slice(self.size) if rows is None else rows
+        ended, after = self.dones[index, 0] > 0, self._successor[index]
+        if ended.any():
+            ended |= (self.dones[after - 1, 0] > 0) & (after != _NONE)
+        return ended.nonzero()[:, 0] if rows is None else rows[ended]
+
     def _follow(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """rows[B] -> the next row of each one's episode (itself at the end), and whether there is one."""
         after = self._successor[rows] - 1

@@ -136,7 +136,7 @@ class _Checks:
         return values
 
 
-def _refuse_rows(name: str, bad: np.ndarray, start: int, problem: str) -> None:
+def _refuse_rows(name: str, bad: np.ndarray | np.bool_, start: int, problem: str) -> None:
     if bad.any():
         raise UserError(f"row {start + int(bad.argmax())} of {name} {problem}")
 

@@ -23,8 +23,7 @@ class BoxActions:
         low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
         if not (np.abs([low, high]) < 1e30).all():  # float32's largest number is a common way to write inf
             raise UserError(
-                f"actions are unbounded ({space}): give the action space finite bounds, in the env or "
-                "with env.wrappers"
+                f"actions are unbounded ({space}): give the action space finite bounds, in the env or with env.wrappers"
             )
         self.space = space
         self.size = self.value_size = len(low)

@@ -24,7 +24,9 @@ def make_by_id(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
     except gym.error.DependencyNotInstalled as error:
         raise UserError(f"env.id={env_id} needs a package that is missing: {error}") from error
     except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
-        raise UserError(f"env.id={env_id} is unknown: {error} For your own env, use env.id=my_module:MyEnv-v0") from error
+        raise UserError(
+            f"env.id={env_id} is unknown: {error} For your own env, use env.id=my_module:MyEnv-v0"
+        ) from error
     except gym.error.Error as error:
         if name in gym.registry:
             raise

@@ -62,7 +62,7 @@ def describe(space: spaces.Space) -> dict[str, Any]:
         case spaces.MultiDiscrete():
             return {"multi_discrete": [space.nvec.tolist(), space.start.tolist()]}
         case spaces.MultiBinary():
-            return {"multi_binary": list(space.shape)}
+            return {"multi_binary": np.asarray(space.n).tolist()}
         case spaces.Dict():
             return {"dict": [[key, describe(part)] for key, part in space.items()]}
         case spaces.Tuple():

@@ -14,7 +14,7 @@ from rlloop.protocols import Metrics
 from rlloop.state import nest
 
 _CHUNK = 8192  # rows prepared at once: few torch calls for each step, and bounded memory
-_END_SHARE = 16  # up to one row in this many is drawn from the terminations alone
+_END_SHARE = 16  # up to one row in this many is drawn from the terminations and the steps just before them
 
 
 class EnsembleLearner:
@@ -71,7 +71,7 @@ class EnsembleLearner:
     def update(self, buffer: ReplayBuffer, rng: Generator, steps: int, pool: Tensor | None = None) -> Metrics:
         """Take `steps` gradient steps on the rows in `pool` (all by default), each member on its own batches."""
         members, batch = self._model.members, self._batch_size
-        ends = buffer.dones[: buffer.size, 0].nonzero()[:, 0] if pool is None else pool[buffer.dones[pool, 0] > 0]
+        ends = buffer._near_ends(pool)
         end_rows = min(len(ends), batch // _END_SHARE)
         # The rate falls within each round, so the planner always gets settled weights.
         rates = torch.linspace(1, 0.05, steps, device=self._device) * self._learning_rate

@@ -28,15 +28,15 @@ class Value:
     def __call__(self, z: Tensor) -> Tensor:
         """z[*,Z] -> [*]. The lower critic counts, since the planner seeks out overestimates."""
         outputs = self.critics(self.normalise(z).flatten(0, -2).T)
-        value = torch.addcmul(self.centre, outputs[:, 0].mean(0) if getattr(self,"mean",0) else torch.minimum(*outputs[:, 0]), self.scale)
+        value = torch.addcmul(self.centre, torch.minimum(*outputs[:, 0]), self.scale)
         return value.clamp(self.low, self.high).where(self.low <= self.high, 0.0).view(z.shape[:-1])
-
-    def pushes(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
-        """Random offsets [*,A] from the prior's action, of all sizes: the useful one depends on the task."""
-        device = self.centre.device
-        sizes = torch.rand(*shape[:-1], 1, generator=rng, device=device).mul_(math.log(getattr(self,"smallest",0.03))).exp_()
-        return torch.randn(shape, generator=rng, device=device).mul_(2 * sizes)
 
     def act(self, z: Tensor) -> Tensor:
         """z[*,Z] -> [*,A], before snapping."""
         return self.prior(self.normalise(z).flatten(0, -2).T)[0].T.unflatten(0, z.shape[:-1])
+
+
+def pushes(shape: tuple[int, ...], rng: Generator, device: torch.device) -> Tensor:
+    """Random offsets [*,A] from the prior's action, sized from 0.06 to 2: the useful size depends on the task."""
+    sizes = torch.rand(*shape[:-1], 1, generator=rng, device=device).mul_(math.log(0.03)).exp_()
+    return torch.randn(shape, generator=rng, device=device).mul_(2 * sizes)

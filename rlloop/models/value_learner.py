@@ -7,13 +7,13 @@ from rlloop.capture import Compiler, eager
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.models.ensemble_learner import draw
 from rlloop.models.mlp import MLP, Tape, Trainer
-from rlloop.models.value import Value
+from rlloop.models.value import Value, pushes
 from rlloop.protocols import Imagines, Metrics
 from rlloop.state import nest
-import os, json
-X = json.loads(os.environ.get("X", "{}"))
 
 _CHUNK = 32  # steps whose windows are gathered at once
+_FADE = 0.7  # of a push, at each imagined step
+_FAR = 10  # standard deviations from the data, past which an imagined state is not trained on
 
 
 class ValueLearner:
@@ -33,15 +33,14 @@ class ValueLearner:
         self._real_weight = real_weight
         self._critics, self._prior = Trainer(value.critics, 1e-2), Trainer(value.prior, 1e-2)
         self._rate = value.centre.new_tensor(learning_rate)
-        value.mean = X.get("mean", 0)
-        value.smallest = 1.0 if X.get("flat") else 0.03
-        self._fade = (X.get("fade", 0.7) ** torch.arange(horizon, device=self._rate.device))[:, None]
-        self._carry = value.centre.new_zeros(batch_size // 2, value.critics.sizes[0])
-        self._carried = value.centre.new_zeros(batch_size // 2, 1)
+        self._fade = (_FADE ** torch.arange(horizon, device=self._rate.device))[:, None]
+        self._onward = value.centre.new_zeros(batch_size // 2, value.critics.sizes[0])  # where rollouts last ended
+        self._usable = value.centre.new_zeros(batch_size // 2, 1)
         self.step = compiler(self._step, [*value.tensors().values(), *self.tensors().values()])
 
     def tensors(self) -> dict[str, Tensor]:
-        return nest(critics=self._critics.tensors(), prior=self._prior.tensors()) | {"carry": self._carry, "carried": self._carried}
+        own = {"onward": self._onward, "usable": self._usable}
+        return own | nest(critics=self._critics.tensors(), prior=self._prior.tensors())
 
     def update(
         self, buffer: ReplayBuffer, rng: Generator, steps: int, pool: Tensor | None = None, curiosity: float = 0.0
@@ -75,24 +74,13 @@ class ValueLearner:
         self._widen_range(rewards, dones)
         real = window_targets(rewards, value(next_states)[..., None], dones, mask, imagination.discount)[:, 0]
 
-        z = states[:, 0]
-        half = len(self._carry)
-        if X.get("carry", 1):
-            z = torch.cat([torch.where(self._carried > 0, self._carry, z[:half]), z[half:]])
-        shape = (len(z), self._candidates // 2, 1, value.prior.sizes[-1])
-        pushes = value.pushes(shape, rng) * X.get("sigma", 1.0)
-        offsets = torch.cat([torch.zeros_like(pushes[:, :1]), pushes, -pushes], 1) * self._fade
-        paths = imagination.unroll(z, offsets, rng, follow_prior=True)
-        returns = imagination.score(paths, curiosity).nan_to_num(0, 0, 0)
-        top, index = returns.max(1)
-        better = paths.actions[0, 0, :, 0].gather(1, index[:, None, None].expand(-1, 1, shape[-1]))[:, 0]
-        imagined = returns[:, 0].lerp(top, X.get("greed", 0.5))
+        # Half the rollouts go on from where earlier ones ended: the planner asks about such states, not only real ones.
+        half = len(self._onward)
+        z = torch.cat([torch.where(self._usable > 0, self._onward, states[:half, 0]), states[half:, 0]])
+        imagined_start = self._usable[:, 0] > 0
+        imagined, better = self._improve(z, rng, curiosity)
         targets = imagined.lerp(real, self._real_weight)
-        if X.get("carry", 1):
-            targets[:half] = torch.where(self._carried[:, 0] > 0, imagined[:half], targets[:half])
-            ends = paths.states[-1, 0, half:, 0, -1]
-            self._carry.copy_(ends.nan_to_num())
-            self._carried.copy_(((paths.terminated[:, 0, half:, 0, -1].sum(0) == 0) & (value.normalise(ends).abs().amax(1) < 10))[:, None])
+        targets[:half] = torch.where(imagined_start, imagined[:half], targets[:half])
         targets = targets.clamp(value.low, value.high)
 
         self._rescale(targets)
@@ -102,6 +90,22 @@ class ValueLearner:
             self._regress(value.prior, self._prior, inputs, better.T),
         ]
         return (torch.stack(losses),)
+
+    def _improve(self, z: Tensor, rng: Generator, curiosity: float) -> tuple[Tensor, Tensor]:
+        """z[B,Z] -> value targets[B] and better actions[B,A], from the prior's rollout and pushed ones."""
+        value, half = self._value, len(self._onward)
+        push = pushes((len(z), self._candidates // 2, 1, value.prior.sizes[-1]), rng, z.device)
+        offsets = torch.cat([torch.zeros_like(push[:, :1]), push, -push], 1) * self._fade
+        paths = self._imagination.unroll(z, offsets, rng, follow_prior=True)
+        returns = self._imagination.score(paths, curiosity).nan_to_num(0, 0, 0)
+        top, index = returns.max(1)
+        better = paths.actions[0, 0, :, 0].gather(1, index[:, None, None].expand(-1, 1, push.shape[-1]))[:, 0]
+
+        ends, alive = paths.states[-1, 0, -half:, 0, -1], paths.terminated[:, 0, -half:, 0, -1].sum(0) == 0
+        self._onward.copy_(ends.nan_to_num())
+        self._usable.copy_((alive & (value.normalise(ends).abs().amax(1) < _FAR))[:, None])
+        # The best of several noisy returns is too high, and the prior's own is lower than the planner's.
+        return returns[:, 0].lerp(top, 0.5), better
 
     def _regress(self, net: MLP, trainer: Trainer, inputs: Tensor, targets: Tensor) -> Tensor:
         tape: Tape = []

@@ -31,19 +31,34 @@ class Sampler:
         return (white @ self._colour).mT
 
     def around(self, mean: Tensor, std: Tensor | float, count: int, rng: Generator) -> Tensor:
-        """mean[B,1,H,A], std[B,1,H,A] -> candidates[B,N,H,A] in [-1, 1]"""
-        return self.noise(len(mean), count, rng).mul_(std).add_(mean).clamp_(-1, 1)
+        """mean[B,1,H,A], std[B,1,H,A] or [1,N,1,1] -> candidates[B,N,H,A], not yet clamped"""
+        return self.noise(len(mean), count, rng).mul_(std).add_(mean)
+
+
+def ladder(top: float, ratio: float, count: int, device: torch.device | str) -> Tensor:
+    """[1,N,1,1] deviations that rise geometrically from top / ratio to top, one for each candidate.
+
+    Small ones refine the warm start and large ones escape it, so no task needs its own step size.
+    """
+    check("std_ratio", ratio, 1, 1e6)
+    return (top * ratio ** -torch.linspace(1, 0, count)).view(1, -1, 1, 1).to(device)
+
+
+def rank_weights(decay: float, count: int, device: torch.device | str) -> Tensor:
+    """[K]: each elite weighs `decay` times the one before. Equal weights would blur two good plans into a bad one."""
+    check("rank_decay", decay, 0, 1)
+    return (float(decay) ** torch.arange(count)).to(device)
 
 
 def include(candidates: Tensor, *known: Tensor | None) -> Tensor:
-    """Put each known[B,K,H,A] in place of random candidates[B,N,H,A], in up to half of them."""
+    """Put each known[B,K,H,A] in place of random candidates[B,N,H,A], in up to half of them, and clamp."""
     used, room = 0, (candidates.shape[1] + 1) // 2
     for sequences in known:
         if sequences is not None:
             count = min(sequences.shape[1], room - used)
             candidates[:, used : used + count] = sequences[:, :count]
             used += count
-    return candidates
+    return candidates.clamp_(-1, 1)
 
 
 def finite(returns: Tensor) -> Tensor:
@@ -58,15 +73,23 @@ def best(candidates: Tensor, returns: Tensor, count: int) -> tuple[Tensor, Tenso
 
 
 def refit(
-    elites: Tensor, returns: Tensor, mean: Tensor, std: Tensor | float, momentum: float, min_std: float
+    elites: Tensor, returns: Tensor, weights: Tensor, mean: Tensor, std: Tensor, momentum: float, min_std: float
 ) -> tuple[Tensor, Tensor]:
-    """Move mean[B,1,H,A] and std towards those of elites[B,K,H,A], less the ones with no finite return."""
+    """Move mean[B,1,H,A] and std towards those of elites[B,K,H,A], less the ones with no finite return.
+
+    The mean is weighted by weights[K]. The deviation is not, so that the search does not narrow at once.
+    """
     usable = returns > -math.inf
     usable[:, 0] = True
-    weights = (usable / usable.sum(1, keepdim=True))[..., None, None]
-    centre = (elites * weights).sum(1, keepdim=True)
-    spread = ((elites - centre).square_() * weights).sum(1, keepdim=True).sqrt_()
-    return centre.lerp(mean, momentum), (spread * (1 - momentum) + std * momentum).clamp_min_(min_std)
+    centre = _average(elites, usable * weights)
+    spread = _average((elites - centre).square_(), usable.float()).sqrt_()
+    if momentum:
+        centre, spread = centre.lerp(mean, momentum), spread.lerp(std.mean(1, keepdim=True), momentum)
+    return centre, spread.clamp_min_(min_std)
+
+
+def _average(sequences: Tensor, weights: Tensor) -> Tensor:
+    return (sequences * (weights / weights.sum(1, keepdim=True))[..., None, None]).sum(1, keepdim=True)
 
 
 def shift(sequences: Tensor) -> Tensor:

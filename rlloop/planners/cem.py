@@ -3,7 +3,7 @@
 import torch
 from torch import Generator, Tensor
 
-from rlloop.planners._search import Sampler, best, check, include, refit, shift
+from rlloop.planners._search import Sampler, best, check, include, ladder, rank_weights, refit, shift
 from rlloop.protocols import Objective
 
 
@@ -18,10 +18,12 @@ class CEM:
         population: int,
         iterations: int,
         elite_fraction: float = 0.1,
-        init_std: float = 0.7,
-        min_std: float = 0.05,
+        rank_decay: float = 0.5,
+        init_std: float = 2.0,
+        std_ratio: float = 40.0,
+        min_std: float = 0.02,
         momentum: float = 0.0,
-        noise_beta: float = 2.0,
+        noise_beta: float = 1.0,
         device: torch.device | str = "cpu",
     ) -> None:
         check("elite_fraction", elite_fraction, 0, 1)
@@ -30,7 +32,9 @@ class CEM:
         check("momentum", momentum, 0, 0.99)
         self._population, self._iterations = population, iterations
         self._elites = max(1, round(elite_fraction * population))
-        self._init_std, self._min_std, self._momentum = init_std, min_std, momentum
+        self._weights = rank_weights(rank_decay, self._elites, device)
+        self._init_std = ladder(init_std, std_ratio, population, device)
+        self._min_std, self._momentum = min_std, momentum
         self._sampler = Sampler(horizon, action_dim, noise_beta, device)
 
     def init(self, batch: int) -> Tensor:
@@ -39,9 +43,10 @@ class CEM:
     def __call__(
         self, objective: Objective, plan: Tensor, rng: Generator, proposals: Tensor | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        mean, std = plan, torch.full_like(plan, self._init_std)
+        mean, std, champion = plan, self._init_std, None
         for _ in range(self._iterations):
-            candidates = include(self._sampler.around(mean, std, self._population, rng), mean, proposals)
+            candidates = include(self._sampler.around(mean, std, self._population, rng), mean, champion, proposals)
             elites, returns = best(candidates, objective(candidates), self._elites)
-            mean, std = refit(elites, returns, mean, std, self._momentum, self._min_std)
-        return mean[:, 0, 0], shift(mean), {"best_return": returns[:, 0], "std": std.mean((1, 2, 3))}
+            mean, std = refit(elites, returns, self._weights, mean, std, self._momentum, self._min_std)
+            champion = elites[:, :1]
+        return mean[:, 0, 0].clamp(-1, 1), shift(mean), {"best_return": returns[:, 0], "std": std.mean((1, 2, 3))}

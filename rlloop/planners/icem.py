@@ -3,7 +3,7 @@
 import torch
 from torch import Generator, Tensor
 
-from rlloop.planners._search import Sampler, best, check, include, refit, shift
+from rlloop.planners._search import Sampler, best, check, include, ladder, rank_weights, refit, shift
 from rlloop.protocols import Objective
 
 
@@ -20,10 +20,12 @@ class ICEM:
         elite_fraction: float = 0.1,
         keep_fraction: float = 0.3,
         decay: float = 1.25,
-        init_std: float = 0.7,
-        min_std: float = 0.05,
+        rank_decay: float = 0.5,
+        init_std: float = 2.0,
+        std_ratio: float = 40.0,
+        min_std: float = 0.02,
         momentum: float = 0.1,
-        noise_beta: float = 2.0,
+        noise_beta: float = 1.0,
         device: torch.device | str = "cpu",
     ) -> None:
         check("elite_fraction", elite_fraction, 0, 1)
@@ -36,7 +38,9 @@ class ICEM:
         self._kept = round(keep_fraction * self._elites)
         smallest = min(population, 2 * self._elites)
         self._populations = [max(smallest, int(population * decay**-i)) for i in range(iterations)]
-        self._init_std, self._min_std, self._momentum = init_std, min_std, momentum
+        self._weights = rank_weights(rank_decay, self._elites, device)
+        self._init_std = ladder(init_std, std_ratio, population, device)
+        self._min_std, self._momentum = min_std, momentum
         self._sampler = Sampler(horizon, action_dim, noise_beta, device)
 
     def init(self, batch: int) -> Tensor:
@@ -45,13 +49,12 @@ class ICEM:
     def __call__(
         self, objective: Objective, plan: Tensor, rng: Generator, proposals: Tensor | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        mean, kept = plan[:, :1], plan[:, 1:]
-        std = torch.full_like(mean, self._init_std)
+        mean, kept, std = plan[:, :1], plan[:, 1:], self._init_std
         for population in self._populations:
             # Kept elites are scored again: a lucky draw of model noise must not keep one on top.
             candidates = include(self._sampler.around(mean, std, population, rng), mean, kept, proposals)
             elites, returns = best(candidates, objective(candidates), self._elites)
-            mean, std = refit(elites, returns, mean, std, self._momentum, self._min_std)
+            mean, std = refit(elites, returns, self._weights, mean, std, self._momentum, self._min_std)
             kept = elites[:, : self._kept]
         stats = {"best_return": returns[:, 0], "std": std.mean((1, 2, 3))}
-        return mean[:, 0, 0], shift(torch.cat([mean, kept], dim=1)), stats
+        return mean[:, 0, 0].clamp(-1, 1), shift(torch.cat([mean, kept], dim=1)), stats

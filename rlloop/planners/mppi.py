@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from rlloop.planners._search import Sampler, check, finite, include, shift
+from rlloop.planners._search import Sampler, check, finite, include, ladder, shift
 from rlloop.protocols import Objective
 
 
@@ -19,15 +19,16 @@ class MPPI:
         horizon: int,
         population: int,
         iterations: int,
-        temperature: float = 0.1,
-        std: float = 0.6,
-        noise_beta: float = 2.0,
+        temperature: float = 0.03,
+        std: float = 2.0,
+        std_ratio: float = 40.0,
+        noise_beta: float = 1.0,
         device: torch.device | str = "cpu",
     ) -> None:
         check("temperature", temperature, 1e-6, 1e6)
         check("std", std, 1e-6, 10)
         self._population, self._iterations = population, iterations
-        self._temperature, self._std = temperature, std
+        self._temperature, self._std = temperature, ladder(std, std_ratio, population, device)
         self._sampler = Sampler(horizon, action_dim, noise_beta, device)
 
     def init(self, batch: int) -> Tensor:

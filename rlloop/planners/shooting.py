@@ -34,7 +34,6 @@ class RandomShooting:
         centre = torch.zeros_like(plan)
         for _ in range(self._iterations):
             candidates = self._sampler.around(centre, self._std, self._population, rng)
-            if self._population > 1:
-                include(candidates, plan, proposals)
+            include(candidates, *((plan, proposals) if self._population > 1 else ()))
             plan, returns = best(candidates, objective(candidates), 1)
         return plan[:, 0, 0], shift(plan), {"best_return": returns[:, 0]}

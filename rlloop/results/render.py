@@ -11,13 +11,26 @@ from rlloop.errors import require
 from rlloop.results.runs import Group
 from rlloop.results.statistics import first_reaching, interquartile_mean
 
-_HEADINGS = ("Env", "Settings", "Seeds", "Final return (IQM)", "95% interval", "Threshold", "Reached", "Steps", "Seconds")
+_HEADINGS = (
+    "Env",
+    "Settings",
+    "Seeds",
+    "Final return (IQM)",
+    "95% interval",
+    "Threshold",
+    "Reached",
+    "Steps",
+    "Seconds",
+)
 
 
 def table(groups: Sequence[Group], thresholds: Mapping[str, float | None], left_out: Mapping[Path, str]) -> str:
     rows = [_HEADINGS, ["---"] * len(_HEADINGS), *(_row(group, thresholds[group.env]) for group in groups)]
     lines = ["| " + " | ".join(row) + " |" for row in rows]
-    lines += ["", "Steps and seconds of training are medians over all seeds, at the first evaluation that reaches the threshold."]
+    lines += [
+        "",
+        "Steps and seconds of training are medians over all seeds, at the first evaluation that reaches the threshold.",
+    ]
     if left_out:
         lines += ["", "Left out:", "", *(f"- {_plain(str(path))}: {_plain(why)}" for path, why in left_out.items())]
     return "\n".join(lines) + "\n"

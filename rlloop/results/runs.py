@@ -34,7 +34,7 @@ class Group:
 
 def find_runs(roots: Sequence[Path]) -> tuple[list[Run], dict[Path, str]]:
     """The finished runs under `roots`, and why each other one is left out."""
-    paths = {}
+    paths: dict[Path, Path] = {}
     for root in roots:
         if not root.is_dir():
             raise UserError(f"{root} is not a folder")
@@ -94,7 +94,9 @@ def _read(path: Path) -> Run:
         raise UserError(f"unfinished: saved at step {summary['steps']} of {config['steps']}")
     if (path / checkpoint.NAME).exists():
         checkpoint.read(path, lazy=True)
-    curve = [[line["step"], line["train/seconds"], line["eval/return"]] for line in logs.read(path) if "eval/return" in line]
+    curve = [
+        [line["step"], line["train/seconds"], line["eval/return"]] for line in logs.read(path) if "eval/return" in line
+    ]
     if summary["eval_return"] is None:
         raise UserError("it was not evaluated at its last step")
     if not curve or curve[-1][0] != summary["steps"]:

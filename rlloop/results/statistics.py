@@ -16,7 +16,8 @@ def interquartile_mean(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.n
     if len(values) < 2:
         return centre, centre, centre
     result = stats.bootstrap((values,), statistic, n_resamples=2000, batch=100, method="percentile", random_state=0)
-    return centre, *result.confidence_interval
+    low, high = result.confidence_interval
+    return centre, low, high
 
 
 def first_reaching(curve: np.ndarray, threshold: float) -> np.ndarray:

@@ -41,7 +41,9 @@ class FusedRollout:
         if batch != len(z) or n_state + n_action != self._model[1][0]:
             raise ValueError(f"actions {tuple(actions.shape)} do not fit states {tuple(z.shape)} and this model")
         rows = batch * particles * count
-        out = torch.empty(self._members, horizon + 1, n_state + n_action + 3, -(-rows // TILE) * TILE, dtype=torch.float32).numpy()
+        out = torch.empty(
+            self._members, horizon + 1, n_state + n_action + 3, -(-rows // TILE) * TILE, dtype=torch.float32
+        ).numpy()
         arguments = (
             self._model,
             self._prior if follow_prior else self._no_prior,

@@ -10,7 +10,9 @@ _LOG2_E = 1.4426950408889634
 
 
 @njit(forceinline=True)
-def _forward(params: Array, sizes: Array, members: int, member: int, needed: int, x: Array, work: Array, out: Array) -> None:
+def _forward(
+    params: Array, sizes: Array, members: int, member: int, needed: int, x: Array, work: Array, out: Array
+) -> None:
     """One member of an MLP on x[in,TILE]; its first `needed` outputs go to out[out,TILE]."""
     offset, half = 0, len(work) // 2
     for layer in range(len(sizes) - 2):
@@ -61,7 +63,9 @@ def _scratch(rows: int) -> Array:
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
-def unroll(model: tuple, prior: tuple, z: Array, actions: Array, noise: Array, out: Array, part: int, parts: int) -> None:
+def unroll(
+    model: tuple, prior: tuple, z: Array, actions: Array, noise: Array, out: Array, part: int, parts: int
+) -> None:
     """Fill share `part` of `parts` of out[E,H+1,Z+A+3,M]: state, action, reward, end reward, terminated.
 
     z is [B,Z], actions [B,N,H,A] and noise [H,E,B,P,Z], or empty along H for none. M is B*P*N, rounded up
@@ -82,7 +86,11 @@ def unroll(model: tuple, prior: tuple, z: Array, actions: Array, noise: Array, o
         member, first = job // tiles, job % tiles * TILE
         for lane in range(TILE):
             row = min(first + lane, batch * particles * count - 1)
-            env[lane], particle[lane], candidate[lane] = row // (particles * count), row // count % particles, row % count
+            env[lane], particle[lane], candidate[lane] = (
+                row // (particles * count),
+                row // count % particles,
+                row % count,
+            )
             for i in range(n_state):
                 state[i * TILE + lane] = z[env[lane], i]
         one_draw = env[0] == env[-1] and particle[0] == particle[-1]
@@ -128,7 +136,9 @@ def unroll(model: tuple, prior: tuple, z: Array, actions: Array, noise: Array, o
 
 
 @njit(cache=True, parallel=True)
-def unroll_threaded(model: tuple, prior: tuple, z: Array, actions: Array, noise: Array, out: Array, threads: int) -> None:
+def unroll_threaded(
+    model: tuple, prior: tuple, z: Array, actions: Array, noise: Array, out: Array, threads: int
+) -> None:
     params, sizes, inputs, targets, can_end, groups, low, span = model  # a parallel loop takes no tuple of arrays
     prior_params, prior_sizes = prior
     for part in prange(threads):

@@ -26,8 +26,10 @@ class ReferenceRollout:
             if follow_prior and self._value is not None:
                 action = action + self._value.act(states[-1])
             action = self._actions.snap(action)
-            state, *rest = self._model.step(states[-1], action, None if noise is None else spread(noise[h, ..., None, :]))
+            state, *rest = self._model.step(
+                states[-1], action, None if noise is None else spread(noise[h, ..., None, :])
+            )
             states.append(state)
             steps.append((action, *rest))
         columns = (states, *zip(*steps, strict=True))
-        return Trajectories(*(torch.stack(column).unflatten(2, rows[1:]) for column in columns))
+        return Trajectories(*(torch.stack(list(column)).unflatten(2, rows[1:]) for column in columns))

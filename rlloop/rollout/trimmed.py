@@ -63,7 +63,7 @@ class TrimmedRollout:
 
         rewards = torch.addcmul(model.targets.mean[size:], out[..., size : size + 2], model.targets.std[size:])
         states = torch.addcdiv(model.inputs.mean, states, model.inputs.inverse)
-        return Trajectories(states, chosen, *rewards.unbind(-1), (out[..., size + 2] > 0) * model.can_end)
+        return Trajectories(states, chosen, rewards[..., 0], rewards[..., 1], (out[..., size + 2] > 0) * model.can_end)
 
     def _fold(self) -> Tensor:
         """Done in every rollout, and so inside a graph, which then never sees stale weights. Gives the gain[Z]."""
