@@ -1,0 +1,31 @@
+"""Untrained agents of a given size, for timing: their speed does not depend on their weights."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from rlloop.backends import build_fastest
+from rlloop.build import Parts
+from rlloop.composition import compose
+from rlloop.config import parse_config
+
+BUDGET = "planner.horizon=20 planner.population=256 planner.iterations=4"
+SMALL = f"env=gym value=none device=cpu model.members=1 model.hidden=[64,64] {BUDGET}"
+LARGE = f"env=gym value=none device=cpu model.members=5 model.hidden=[200,200,200,200] {BUDGET}"
+
+
+def untrained(overrides: str, states: int = 3) -> Parts:
+    config = parse_config(compose(overrides.split())[0])
+    parts = build_fastest(config, spaces.Box(-9, 9, (states,)), spaces.Box(-1, 1, (1,)))
+    rng, device = torch.Generator().manual_seed(0), parts.agent.device
+    parts.model.inputs.update(torch.randn(100, states, generator=rng).to(device))
+    parts.model.targets.update(0.1 * torch.randn(100, states + 2, generator=rng).to(device))
+    return parts
+
+
+def deciding(parts: Parts, envs: int = 1) -> Callable[[], object]:
+    """One whole decision: NumPy observations in, NumPy actions out."""
+    obs, plan = np.ones((envs, parts.model.state_size), np.float32), parts.agent.planner.init(envs)
+    return lambda: parts.agent.act(obs, np.zeros(envs, bool), plan, 0)
