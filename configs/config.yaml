@@ -28,8 +28,8 @@ env:
   action_high: null
 
 planner:
-  horizon: 15
-  population: 64
+  horizon: 20
+  population: 32
   iterations: 2
 
 model:
@@ -84,7 +84,7 @@ hydra:
     dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:
     dir: outputs/sweep_${now:%Y-%m-%d_%H-%M-%S_%f}
-    subdir: ${hydra.job.override_dirname}
+    subdir: ${rlloop_folder:${hydra.job.override_dirname}}
   job:
     name: rlloop
     chdir: false

@@ -13,6 +13,9 @@ from rlloop.protocols import Model, Planner
 from rlloop.rollout.imagination import Imagination
 
 
+_TIE = 1e-3  # in standard deviations of the value
+
+
 class Decision(NamedTuple):
     values: np.ndarray  # [B,V] the action, in the env's units
     plan: Tensor  # [B,...] the next decision's warm start
@@ -61,10 +64,18 @@ class Agent:
         z, first = self.model.encode(inputs[:, :-1]), inputs[:, -1] > 0
         plan = torch.where(first.view(-1, *[1] * (plan.ndim - 1)), self.planner.init(len(z)), plan)
 
-        def objective(candidates: Tensor) -> Tensor:
-            return imagination.score(imagination.unroll(z, candidates, rng), curiosity)
+        proposals = self._propose(z, rng)
+        ceiling = imagination.value.ceiling() if imagination.value else None
 
-        point, plan, stats = self.planner(objective, plan, rng, self._propose(z, rng))
+        def objective(candidates: Tensor) -> Tensor:
+            returns = imagination.score(imagination.unroll(z, candidates, rng), curiosity, ceiling)
+            if proposals is None or imagination.value is None:
+                return returns
+            # Ties go to the prior. Where every safe plan scores the same, a free search drifts to the edge.
+            distance = (candidates - proposals[:, :1]).square_().mean((2, 3))
+            return returns.addcmul_(distance, imagination.value.scale, value=-_TIE)
+
+        point, plan, stats = self.planner(objective, plan, rng, proposals)
         values = actions.decode(actions.break_ties(point.nan_to_num(0.0).clamp(-1, 1), rng))
         self._stat_names = list(stats)
         columns = [

@@ -87,7 +87,7 @@ def mpc(
         "env=gym",
         "value=none",
         "device=cpu",
-        "planner.horizon=30",
+        "planner.horizon=40",
         "planner.population=256",
         "planner.iterations=4",
     ]

@@ -72,7 +72,8 @@ class Collector:
             {"number": e.number, "actions": torch.from_numpy(np.array(e.actions, np.float32)), "reward": e.reward}
             for e in self._episodes
         ]
-        return {"steps": self.steps, "obs": torch.tensor(self._obs), "episodes": episodes}
+        begun = np.array([[bool(episode.actions)] for episode in self._episodes])
+        return {"steps": self.steps, "obs": torch.tensor(np.where(begun, self._obs, 0)), "episodes": episodes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Replays the episodes in progress, since pickling an env can silently lose its state."""

@@ -10,6 +10,7 @@ import hydra
 from rlloop.cli import command
 from rlloop.composition import CONFIG_DIR, plain_errors, prepare, refuse_shadowed
 from rlloop.job import JobFailed, job
+from rlloop.sweep import naming_override
 
 
 def main() -> None:
@@ -26,6 +27,8 @@ def main() -> None:
             sys.argv.insert(1, f"--config-dir={flags.config_dir}")
         try:
             with plain_errors():
+                if flags.multirun:
+                    sys.argv.append(naming_override(sys.argv[1:]))
                 hydra.main(str(CONFIG_DIR), "config", version_base="1.3")(job)()
         except JobFailed as failure:
             fault = failure.__cause__ or failure

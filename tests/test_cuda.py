@@ -106,7 +106,7 @@ def test_a_gradient_step_reads_nothing_on_the_host(space):
     with FakeTensorMode(allow_non_fake_inputs=True):
         (loss,) = model.step(torch.zeros(2, 3 + parts.actions.size + 11, 32, device=META), torch.zeros((), device=META))
         window = [torch.zeros(16, horizon, width, device=META) for width in (3, 2, 1, 3, 1, 1)]
-        (losses,) = value.step(*window[:5], window[5].bool(), torch.Generator(), -1.0)
+        (losses,) = value.step(*window[:5], window[5].bool(), loss, torch.Generator(), -1.0)
     assert loss.device == losses.device == META
 
 

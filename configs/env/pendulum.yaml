@@ -4,7 +4,7 @@ defaults:
 
 env: {id: Pendulum-v1}
 steps: 1000
-planner: {horizon: 20, population: 32, iterations: 3}
+planner: {iterations: 3}
 model: {members: 2, hidden: [32, 32], updates: 4.0}
 explore: {warmup: 100}
 eval: {every: 200, episodes: 20}

@@ -9,7 +9,7 @@ from rlloop.capture import Compiler, eager
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.envs.actions import Actions
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
-from rlloop.models.mlp import Tape, Trainer
+from rlloop.models.mlp import Tape, Trainer, falling_rates
 from rlloop.protocols import Metrics
 from rlloop.state import nest
 
@@ -73,8 +73,7 @@ class EnsembleLearner:
         members, batch = self._model.members, self._batch_size
         ends = buffer._near_ends(pool)
         end_rows = min(len(ends), batch // _END_SHARE)
-        # The rate falls within each round, so the planner always gets settled weights.
-        rates = torch.linspace(1, 0.05, steps, device=self._device) * self._learning_rate
+        rates = falling_rates(self._learning_rate, steps, self._device)
         total = torch.zeros((), device=self._device)
         for some in rates.split(max(1, _CHUNK // (members * batch))):
             rows = draw(pool if pool is not None else buffer, (len(some), members, batch), rng)

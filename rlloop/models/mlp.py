@@ -76,3 +76,8 @@ class Trainer:
         square.lerp_(self.grad.square().add_(1e-20), slow)  # the floor also keeps slow denormals out
         direction = square.rsqrt().mul_(mean).add_(self._net.params, alpha=self._weight_decay)
         self._net.params.addcmul_(direction, learning_rate, value=-1)
+
+
+def falling_rates(top: float, steps: int, device: torch.device) -> Tensor:
+    """[steps] learning rates for one round. They fall, so that the planner always gets settled weights."""
+    return torch.linspace(1, 0.05, steps, device=device) * top

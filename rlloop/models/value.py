@@ -31,6 +31,10 @@ class Value:
         value = torch.addcmul(self.centre, torch.minimum(*outputs[:, 0]), self.scale)
         return value.clamp(self.low, self.high).where(self.low <= self.high, 0.0).view(z.shape[:-1])
 
+    def ceiling(self) -> Tensor:
+        """Values above this are too near the best possible to tell apart, and a planner would chase their errors."""
+        return (self.high - 0.5 * self.scale).maximum(self.low).where(self.low <= self.high, 0.0)
+
     def act(self, z: Tensor) -> Tensor:
         """z[*,Z] -> [*,A], before snapping."""
         return self.prior(self.normalise(z).flatten(0, -2).T)[0].T.unflatten(0, z.shape[:-1])

@@ -6,7 +6,7 @@ from torch import Generator, Tensor
 from rlloop.capture import Compiler, eager
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.models.ensemble_learner import draw
-from rlloop.models.mlp import MLP, Tape, Trainer
+from rlloop.models.mlp import MLP, Tape, Trainer, falling_rates
 from rlloop.models.value import Value, pushes
 from rlloop.protocols import Imagines, Metrics
 from rlloop.state import nest
@@ -32,8 +32,8 @@ class ValueLearner:
         self._batch_size, self._horizon, self._candidates = batch_size, horizon, candidates
         self._real_weight = real_weight
         self._critics, self._prior = Trainer(value.critics, 1e-2), Trainer(value.prior, 1e-2)
-        self._rate = value.centre.new_tensor(learning_rate)
-        self._fade = (_FADE ** torch.arange(horizon, device=self._rate.device))[:, None]
+        self._learning_rate, self._device = learning_rate, value.centre.device
+        self._fade = (_FADE ** torch.arange(horizon, device=self._device))[:, None]
         self._onward = value.centre.new_zeros(batch_size // 2, value.critics.sizes[0])  # where rollouts last ended
         self._usable = value.centre.new_zeros(batch_size // 2, 1)
         self.step = compiler(self._step, [*value.tensors().values(), *self.tensors().values()])
@@ -45,13 +45,13 @@ class ValueLearner:
     def update(
         self, buffer: ReplayBuffer, rng: Generator, steps: int, pool: Tensor | None = None, curiosity: float = 0.0
     ) -> Metrics:
-        total = self._rate.new_zeros(2)
-        for done in range(0, steps, _CHUNK):
-            count = min(_CHUNK, steps - done)
+        total = torch.zeros(2, device=self._device)
+        for rates in falling_rates(self._learning_rate, steps, self._device).split(_CHUNK):
+            count = len(rates)
             starts = draw(buffer if pool is None else pool, (count * self._batch_size,), rng)
             windows = buffer._windows(starts, self._horizon)
-            columns = [x.to(self._rate.device).unflatten(0, (count, -1)) for x in windows]
-            for window in zip(*columns, strict=True):
+            columns = [x.to(self._device).unflatten(0, (count, -1)) for x in windows]
+            for window in zip(*columns, rates, strict=True):
                 total += self.step(*window, rng, curiosity)[0]
         value_loss, prior_loss = (total / steps).tolist()
         return {"value/loss": value_loss, "value/prior_loss": prior_loss}
@@ -64,6 +64,7 @@ class ValueLearner:
         next_states: Tensor,
         dones: Tensor,
         mask: Tensor,
+        rate: Tensor,
         rng: Generator,
         curiosity: float,
     ) -> tuple[Tensor]:
@@ -86,8 +87,8 @@ class ValueLearner:
         self._rescale(targets)
         inputs = value.normalise(z).T
         losses = [
-            self._regress(value.critics, self._critics, inputs, (targets - value.centre) / value.scale),
-            self._regress(value.prior, self._prior, inputs, better.T),
+            self._regress(value.critics, self._critics, inputs, (targets - value.centre) / value.scale, rate),
+            self._regress(value.prior, self._prior, inputs, better.T, rate),
         ]
         return (torch.stack(losses),)
 
@@ -107,11 +108,11 @@ class ValueLearner:
         # The best of several noisy returns is too high, and the prior's own is lower than the planner's.
         return returns[:, 0].lerp(top, 0.5), better
 
-    def _regress(self, net: MLP, trainer: Trainer, inputs: Tensor, targets: Tensor) -> Tensor:
+    def _regress(self, net: MLP, trainer: Trainer, inputs: Tensor, targets: Tensor, rate: Tensor) -> Tensor:
         tape: Tape = []
         miss = net(inputs, tape) - targets
         trainer.backward(tape, miss)
-        trainer.step(self._rate)
+        trainer.step(rate)
         return miss.square().mean()
 
     def _widen_range(self, rewards: Tensor, dones: Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from rlloop.envs.actions import Actions
+from rlloop.models.value import Value
 from rlloop.protocols import Rollout, Trajectories, TransitionFunction
 
 
@@ -21,7 +22,7 @@ class Imagination:
     terminal_reward: float = 0.0
     reward: TransitionFunction | None = None
     termination: TransitionFunction | None = None
-    value: Callable[[Tensor], Tensor] | None = None
+    value: Value | None = None
     disagreement: Callable[[Tensor], Tensor] | None = None
     _tables: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
 
@@ -53,9 +54,10 @@ class Imagination:
             terminated = (self.termination(*rows) != 0).float().reshape(terminated.shape)
         return rewards, terminated
 
-    def score(self, paths: Trajectories, curiosity: float = 0.0) -> Tensor:
+    def score(self, paths: Trajectories, curiosity: float = 0.0, ceiling: Tensor | None = None) -> Tensor:
         """-> returns[B,N], averaged over members and particles. `curiosity` weighs their disagreement.
 
+        The terminal value counts up to `ceiling`.
         A terminating step is paid and nothing after it is. Masks select, since 0 * NaN is NaN.
         """
         horizon, *rows = paths.rewards.shape
@@ -68,7 +70,9 @@ class Imagination:
             rewards = rewards.add(self.disagreement(paths.states), alpha=curiosity)
         returns = rewards.masked_fill_(dead[:-1], 0).mul_(discounts).sum(0)
         if self.value is not None:
-            returns.add_(self.value(paths.states[-1]).masked_fill(dead[-1], 0), alpha=self.discount**horizon)
+            last = self.value(paths.states[-1])
+            last = last if ceiling is None else last.clamp_max(ceiling)
+            returns.add_(last.masked_fill(dead[-1], 0), alpha=self.discount**horizon)
         return returns.mean((0, 2))
 
     def _tables_for(self, horizon: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,134 @@
+"""Learning curves, seed by seed: python -m experiments.learning SUITE [SUITE ...] [--jobs 2]"""
+
+import argparse
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from experiments.common import peak_mb, save, scratch, shown, train
+from experiments.envs import Rescaled
+
+
+class Trial(NamedTuple):
+    overrides: str
+    stops: tuple[int, ...]  # the steps at which it is evaluated
+    seeds: int = 3
+    episodes: int = 20
+
+
+def own(name: str) -> str:
+    return f"env=gym env.id=experiments.envs:{name}-v0"
+
+
+def rescaled(scale: float) -> str:
+    return f"env=gym env.id=Pendulum-v1 env.wrappers=[{{_target_:experiments.envs.Rescaled,scale:{scale}}}]"
+
+
+def control(overrides: str, steps: int, seeds: int = 3) -> Trial:
+    return Trial(overrides, tuple(range(steps // 5, steps + 1, steps // 5)), seeds, 10)
+
+
+UNMASKED = "termination=experiments.envs.never"
+SCALES = {"1e-3": 1e-3, "1e3": 1e3}
+SUITES = {
+    "pendulum": {"pendulum": Trial("env=pendulum", tuple(range(200, 3001, 200)), 5)},
+    "planners": {name: Trial(f"env=pendulum planner={name}", (800,)) for name in ("cem", "icem", "mppi", "random")},
+    "cartpole": {"cartpole": Trial("env=cartpole", (1000, 3000, 6000), 5)},
+    "inverted_pendulum": {"inverted_pendulum": Trial("env=inverted_pendulum", (1000, 3000, 6000), 5)},
+    "mountain_car": {"mountain_car": Trial("env=mountain_car", (2000, 4000, 8000), 5)},
+    "acrobot": {"acrobot": Trial("env=acrobot", (2500, 5000, 10_000), 5)},
+    "reacher": {"reacher": Trial("env=reacher", (2500, 5000, 10_000), 5)},
+    "untuned": {name: Trial(f"env=gym env.id={name}", (10_000,)) for name in ("CartPole-v1", "InvertedPendulum-v5")},
+    "ablation": {
+        name: Trial(f"env=cartpole {overrides}", (250, 500, 1000, 2000), 3, 5)
+        for name, overrides in {
+            "masking and value": "",
+            "masking": "value=none",
+            "value": UNMASKED,
+            "neither": f"value=none {UNMASKED}",
+        }.items()
+    },
+    "own_envs": {name: Trial(own(name), (1000, 3000)) for name in ("Greenhouse", "Maze", "Hover")},
+    "units": {
+        "plain": Trial("env=gym env.id=Pendulum-v1", (3000,)),
+        **{name: Trial(rescaled(scale), (3000,)) for name, scale in SCALES.items()},
+    },
+    "offline": {"pendulum": Trial("env=pendulum dataset=LOG", (0,), 5)},
+    "dmc_cartpole_swingup": {"dmc_cartpole_swingup": control("env=dmc_cartpole_swingup", 50_000)},
+    "dmc_cheetah_run": {"dmc_cheetah_run": control("env=dmc_cheetah_run", 100_000)},
+    "dmc_walker_walk": {"dmc_walker_walk": control("env=dmc_walker_walk", 100_000)},
+    "hopper": {"hopper": control("env=hopper", 100_000)},
+    "untuned_control": {
+        "HalfCheetah-v5": control("env=gym env.id=HalfCheetah-v5", 100_000, 1),
+        "reacher-easy": control("env=gym env.id=shimmy:dm_control/reacher-easy-v0 env.action_repeat=2", 100_000, 1),
+    },
+}
+
+
+def write_random_episodes(file: Path, seed: int) -> None:
+    """20 episodes of uniform actions on Pendulum, logged with no next observations."""
+    env, rows = gym.make("Pendulum-v1"), []
+    env.action_space.seed(seed)
+    for episode in range(20):
+        obs, over = env.reset(seed=20 * seed + episode)[0], False
+        while not over:
+            after, reward, ended, over, _ = env.step(action := env.action_space.sample())
+            rows.append((obs, action, reward, ended, over))
+            obs = after
+    keys = ("observations", "actions", "rewards", "terminals", "timeouts")
+    np.savez(file, **dict(zip(keys, zip(*rows, strict=True), strict=True)))
+
+
+def baselines(name: str) -> dict[str, float]:
+    """What uniform actions and the env's own rule get, on the evaluation's starts."""
+    env, totals = gym.make(f"{name}-v0"), {"random": 0.0, "rule": 0.0}
+    env.action_space.seed(0)
+    for key, policy in zip(totals, (env.action_space.sample, env.unwrapped.rule), strict=True):
+        for seed in range(1000, 1020):
+            env.reset(seed=seed)
+            over = False
+            while not over:
+                _, reward, terminated, truncated, _ = env.step(policy())
+                totals[key], over = totals[key] + float(reward) / 20, terminated or truncated
+    return totals
+
+
+def run(suite: str, name: str, seed: int) -> dict[str, Any]:
+    trial = SUITES[suite][name]
+    with scratch() as path:
+        if suite == "offline":
+            write_random_episodes(path / "log.npz", seed)
+        settings = f"{trial.overrides} seed={seed} eval.every=0 eval.episodes={trial.episodes} checkpoint.every=0"
+        for steps in trial.stops:  # a continued run equals an unbroken one
+            result = train(f"{settings.replace('LOG', str(path / 'log.npz'))} steps={steps}", path / "run")
+    if suite == "units" and name in SCALES:
+        result["curve"] = [[*point[:2], point[2] / SCALES[name] - 200 * Rescaled.OFFSET] for point in result["curve"]]
+    extra = baselines(name) if suite == "own_envs" else {}
+    return {"name": name, "seed": seed} | result | {"peak_mb": peak_mb()} | extra
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="+", choices=SUITES)
+    parser.add_argument("--jobs", type=int, default=2)
+    args = parser.parse_args()
+    rows: dict[str, list[dict[str, Any]]] = {suite: [] for suite in args.suites}
+    with ProcessPoolExecutor(args.jobs, get_context("spawn"), max_tasks_per_child=1) as pool:
+        jobs = {
+            pool.submit(run, suite, name, seed): suite
+            for suite in args.suites
+            for name, trial in SUITES[suite].items()
+            for seed in range(trial.seeds)
+        }
+        for job in as_completed(jobs):
+            suite = jobs[job]
+            rows[suite].append(shown(job.result()))
+            save(suite, sorted(rows[suite], key=lambda row: (list(SUITES[suite]).index(row["name"]), row["seed"])))
+
+
+if __name__ == "__main__":
+    main()
