@@ -30,7 +30,7 @@ def sgemms(threads: int) -> dict[str, Timer]:
     """NumPy and torch bring different BLAS libraries, and the faster one counts."""
     square = torch.from_numpy(SQUARE)
     products = {"numpy": lambda: SQUARE @ SQUARE, "torch": lambda: square @ square}
-    return {f"sgemm_{name}_{threads}": on_threads(threads, timer(work, 8)) for name, work in products.items()}
+    return {f"sgemm_{name}_{threads}": on_threads(threads, timer(work, 3)) for name, work in products.items()}
 
 
 def fastest_sgemm(times: dict[str, float], threads: int) -> float:
@@ -43,16 +43,17 @@ def against_peers(call: Callable[..., Any], name: str, overrides: str, calls: in
     size = {"members": model.members, "hidden": model.hidden, "calls": calls}
     size |= {key: getattr(planner, key) for key in ("horizon", "population", "iterations")}
     rollout, actions = parts.agent.imagination.rollout, torch.rand(1, planner.population, planner.horizon, 1)
-    noise = torch.randn(planner.horizon, model.members, 1, 1, 3)
     timers = {
         "rlloop": timer(deciding(parts), calls),
-        "rlloop_torch": timer(deciding(untrained(f"{overrides} backend=torch")), calls),
-        **{peer: partial(call, "decision", peer=peer, **size) for peer in ("pytorch_mppi", "torchrl")},
-        "rollout": timer(lambda: rollout(torch.ones(1, 3), actions, noise, False), 4 * calls),
+        **{
+            peer: partial(call, "decision", peer=peer, **size)
+            for peer in ("pytorch_mppi", "pytorch_mppi_bare", "torchrl")
+        },
+        "rollout": timer(lambda: rollout(torch.ones(1, 3), actions, None, False), 4 * calls),
     }
     times = interleave(timers | sgemms(1), 21)
-    # Only the multiply-adds that the rollout needs count: not its activations, nor the two unused outputs.
-    sizes = [*parts.model.net.sizes[:-1], parts.model.net.sizes[-1] - 2]
+    # Only the multiply-adds that the rollout needs count: not its activations, nor the deviations.
+    sizes = [*parts.model.net.sizes[:-1], parts.model.state_size + 3]
     flops = 2 * sum(a * b for a, b in pairwise(sizes)) * model.members * planner.population * planner.horizon
     sgemm_gflops = 2 * SIDE**3 / fastest_sgemm(times, 1) / 1e6
     return {

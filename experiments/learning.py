@@ -28,10 +28,6 @@ def rescaled(scale: float) -> str:
     return f"env=gym env.id=Pendulum-v1 env.wrappers=[{{_target_:experiments.envs.Rescaled,scale:{scale}}}]"
 
 
-def control(overrides: str, steps: int, seeds: int = 3) -> Trial:
-    return Trial(overrides, tuple(range(steps // 5, steps + 1, steps // 5)), seeds, 10)
-
-
 UNMASKED = "termination=experiments.envs.never"
 SCALES = {"1e-3": 1e-3, "1e3": 1e3}
 SUITES = {
@@ -58,14 +54,6 @@ SUITES = {
         **{name: Trial(rescaled(scale), (3000,)) for name, scale in SCALES.items()},
     },
     "offline": {"pendulum": Trial("env=pendulum dataset=LOG", (0,), 5)},
-    "dmc_cartpole_swingup": {"dmc_cartpole_swingup": control("env=dmc_cartpole_swingup", 50_000)},
-    "dmc_cheetah_run": {"dmc_cheetah_run": control("env=dmc_cheetah_run", 100_000)},
-    "dmc_walker_walk": {"dmc_walker_walk": control("env=dmc_walker_walk", 100_000)},
-    "hopper": {"hopper": control("env=hopper", 100_000)},
-    "untuned_control": {
-        "HalfCheetah-v5": control("env=gym env.id=HalfCheetah-v5", 100_000, 1),
-        "reacher-easy": control("env=gym env.id=shimmy:dm_control/reacher-easy-v0 env.action_repeat=2", 100_000, 1),
-    },
 }
 
 

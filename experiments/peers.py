@@ -66,21 +66,23 @@ def solve(peer: str, env_id: str, threshold: float, every: int, seed: int) -> li
     return callback.curve
 
 
-def _ensemble(members: int, hidden: tuple[int, ...]) -> Callable[[Tensor, Tensor], Tensor]:
+def _ensemble(members: int, hidden: tuple[int, ...], bare: bool) -> Callable[[Tensor, Tensor], Tensor]:
     """state[N,E*(Z+1)], action[N,1] -> the next one. Each member's last column is its reward.
 
-    These are rlloop's layers without its other work: no normalisers, noise or termination.
+    This is rlloop's network, with no termination output. A `bare` one has no normalisers either.
     """
     sizes = [STATES + 1, *hidden, STATES + 1]
     layers = [(torch.randn(members, a, b) / a**0.5, torch.zeros(members, 1, b)) for a, b in pairwise(sizes)]
     layers[-1][0].mul_(0.1)
+    mean, std = torch.zeros(STATES + 1), torch.ones(STATES + 1)
 
     def step(state: Tensor, action: Tensor) -> Tensor:
         z = state.reshape(len(state), members, -1).transpose(0, 1)[..., :STATES]
-        x = torch.cat([z, action.expand(members, -1, -1)], -1)
+        x = torch.cat([z if bare else (z - mean[:STATES]) / std[:STATES], action.expand(members, -1, -1)], -1)
         for weight, bias in layers[:-1]:
             x = torch.nn.functional.silu(torch.baddbmm(bias, x, weight), inplace=True)
         out = torch.baddbmm(layers[-1][1], x, layers[-1][0])
+        out = out if bare else torch.addcmul(mean, out, std)
         out[..., :STATES] += z
         return out.transpose(0, 1).flatten(1)
 
@@ -93,9 +95,9 @@ def _reward(state: Tensor) -> Tensor:
 
 @cache
 def _planner(peer: str, members: int, hidden: tuple[int, ...], horizon: int, population: int, iterations: int) -> Any:
-    step, size = _ensemble(members, hidden), members * (STATES + 1)
+    step, size = _ensemble(members, hidden, peer.endswith("_bare")), members * (STATES + 1)
     start = torch.ones(size)
-    if peer == "pytorch_mppi":
+    if peer.startswith("pytorch_mppi"):
         bounds = {"u_min": -torch.ones(1), "u_max": torch.ones(1)}
         mppi = MPPI(step, lambda state, action: -_reward(state), size, torch.eye(1), population, horizon, **bounds)
         return lambda: [mppi.command(start, shift_nominal_trajectory=i == 0) for i in range(iterations)]
@@ -110,7 +112,7 @@ def _planner(peer: str, members: int, hidden: tuple[int, ...], horizon: int, pop
             fields = {"state": state, "reward": _reward(state)[:, None], "done": never, "terminated": never}
             return TensorDict(fields, data.batch_size)
 
-    world = World(None, batch_size=[])
+    world = World(torch.nn.Identity(), batch_size=[])
     world.state_spec, world.observation_spec = (Composite(state=Unbounded((size,))) for _ in range(2))
     world.action_spec, world.reward_spec = Bounded(-1, 1, (1,)), Unbounded((1,))
     cem = CEMPlanner(world, horizon, iterations, population, population // 10)

@@ -12,7 +12,6 @@ from rlloop.models.value import pushes
 from rlloop.protocols import Model, Planner
 from rlloop.rollout.imagination import Imagination
 
-
 _TIE = 1e-3  # in standard deviations of the value
 
 
@@ -45,7 +44,7 @@ class Agent:
     def act(self, obs: np.ndarray, first: np.ndarray, plan: Tensor, seed: int, curiosity: float = 0.0) -> Decision:
         """obs[B,O]; first[B] is true where an episode starts, which resets that row's plan."""
         inputs = torch.from_numpy(np.concatenate([obs, first[:, None]], 1, dtype=np.float32))
-        with torch.no_grad():
+        with torch.inference_mode():
             outputs, plan = self._decide(inputs, plan, self._rng.manual_seed(seed), curiosity)
         table = outputs.to("cpu", copy=True).numpy()
         size = self.imagination.actions.value_size
@@ -78,10 +77,7 @@ class Agent:
         point, plan, stats = self.planner(objective, plan, rng, proposals)
         values = actions.decode(actions.break_ties(point.nan_to_num(0.0).clamp(-1, 1), rng))
         self._stat_names = list(stats)
-        columns = [
-            torch.as_tensor(x, device=self.device).float().reshape(-1, 1).expand(len(z), 1) for x in stats.values()
-        ]
-        return torch.cat([values, *columns], 1), plan
+        return torch.column_stack([values, *stats.values()]), plan
 
     def _propose(self, z: Tensor, rng: Generator) -> Tensor | None:
         """[B,K,H,A]: the prior's own rollout, then ones that it steers back after a random first push."""

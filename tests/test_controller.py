@@ -13,12 +13,13 @@ from rlloop.run import checkpoint
 
 PLANNERS = ["cem", "icem", "mppi", "random"]
 START = np.array([0.8, -0.5], np.float32)
-ENOUGH = ["value.updates=2", "steps=200", "model.updates=4", "model.hidden=[32,32]", "planner.population=64"]
+ENOUGH = ["steps=200", "model.updates=4", "model.hidden=[32,32]", "planner.population=64"]
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return learn("Point-v0", tmp_path_factory.mktemp("run"), *ENOUGH).run_dir
+    # Every step costs, so without a terminal reward, leaving the field would be a way to stop paying.
+    return learn("Point-v0", tmp_path_factory.mktemp("run"), *ENOUGH, "terminal_reward=-100").run_dir
 
 
 def end_of_episode(controller, env_id="Point-v0"):

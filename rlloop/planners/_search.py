@@ -32,7 +32,7 @@ class Sampler:
 
     def around(self, mean: Tensor, std: Tensor | float, count: int, rng: Generator) -> Tensor:
         """mean[B,1,H,A], std[B,1,H,A] or [1,N,1,1] -> candidates[B,N,H,A], not yet clamped"""
-        return self.noise(len(mean), count, rng).mul_(std).add_(mean)
+        return self.noise(mean.shape[0], count, rng).mul_(std).add_(mean)
 
 
 def ladder(top: float, ratio: float, count: int, device: torch.device | str) -> Tensor:
@@ -45,9 +45,10 @@ def ladder(top: float, ratio: float, count: int, device: torch.device | str) -> 
 
 
 def rank_weights(decay: float, count: int, device: torch.device | str) -> Tensor:
-    """[K]: each elite weighs `decay` times the one before. Equal weights would blur two good plans into a bad one."""
+    """[K,1,1]: each elite weighs `decay` times the one before. Equal weights blur two good plans into a bad one."""
     check("rank_decay", decay, 0, 1)
-    return (float(decay) ** torch.arange(count)).to(device)
+    weights = float(decay) ** torch.arange(count)
+    return (weights / weights.sum()).view(-1, 1, 1).to(device)
 
 
 def include(candidates: Tensor, *known: Tensor | None) -> Tensor:
@@ -77,19 +78,23 @@ def refit(
 ) -> tuple[Tensor, Tensor]:
     """Move mean[B,1,H,A] and std towards those of elites[B,K,H,A], less the ones with no finite return.
 
-    The mean is weighted by weights[K]. The deviation is not, so that the search does not narrow at once.
+    The mean is weighted by weights[K,1,1]. The deviation is not, so that the search does not narrow at once.
     """
-    usable = returns > -math.inf
-    usable[:, 0] = True
-    centre = _average(elites, usable * weights)
-    spread = _average((elites - centre).square_(), usable.float()).sqrt_()
+    if returns.is_cpu and returns.numpy().min() > -math.inf:  # the usual case, in half the operations
+        centre = (elites * weights).sum(1, keepdim=True)
+        spread = torch.linalg.vector_norm(elites - centre, dim=1, keepdim=True).mul_(weights.shape[0] ** -0.5)
+    else:
+        usable = (returns > -math.inf)[..., None, None]
+        usable[:, 0] = True
+        centre = _average(elites, usable * weights)
+        spread = _average((elites - centre).square_(), usable.float()).sqrt_()
     if momentum:
         centre, spread = centre.lerp(mean, momentum), spread.lerp(std.mean(1, keepdim=True), momentum)
     return centre, spread.clamp_min_(min_std)
 
 
 def _average(sequences: Tensor, weights: Tensor) -> Tensor:
-    return (sequences * (weights / weights.sum(1, keepdim=True))[..., None, None]).sum(1, keepdim=True)
+    return (sequences * weights).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
 
 
 def shift(sequences: Tensor) -> Tensor:

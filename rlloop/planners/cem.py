@@ -44,8 +44,9 @@ class CEM:
         self, objective: Objective, plan: Tensor, rng: Generator, proposals: Tensor | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         mean, std, champion = plan, self._init_std, None
-        for _ in range(self._iterations):
-            candidates = include(self._sampler.around(mean, std, self._population, rng), mean, champion, proposals)
+        draws = self._sampler.noise(plan.shape[0], self._iterations * self._population, rng)
+        for noise in draws.chunk(self._iterations, 1):
+            candidates = include(torch.addcmul(mean, noise, std), mean, champion, proposals)
             elites, returns = best(candidates, objective(candidates), self._elites)
             mean, std = refit(elites, returns, self._weights, mean, std, self._momentum, self._min_std)
             champion = elites[:, :1]

@@ -38,7 +38,7 @@ class FusedRollout:
         batch, count, horizon, n_action = actions.shape
         n_state, particles = z.shape[1], 1 if noise is None else noise.shape[3]
         # The kernel checks no bounds, and a user's planner chooses these shapes.
-        if batch != len(z) or n_state + n_action != self._model[1][0]:
+        if batch != z.shape[0] or n_state + n_action != self._model[1][0]:
             raise ValueError(f"actions {tuple(actions.shape)} do not fit states {tuple(z.shape)} and this model")
         rows = batch * particles * count
         out = torch.empty(

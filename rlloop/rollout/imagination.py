@@ -33,7 +33,7 @@ class Imagination:
             actions = self.actions.break_ties(actions, rng)
             if self.sample_noise:
                 # One draw serves all N candidates, so luck cancels out of their ranking.
-                shape = (actions.shape[2], self.members, len(z), self.particles, z.shape[1])
+                shape = (actions.shape[2], self.members, z.shape[0], self.particles, z.shape[1])
                 noise = torch.randn(shape, generator=rng, device=z.device)
         paths = self.rollout(z, actions, noise, follow_prior)
         if self.reward is None and self.termination is None:
@@ -62,18 +62,20 @@ class Imagination:
         """
         horizon, *rows = paths.rewards.shape
         earlier, discounts = self._tables_for(horizon, paths.rewards.device)
-        terminated = paths.terminated.reshape(horizon, -1)
-        dead = (earlier @ terminated).bool().view(-1, *rows)
-        end_rewards = paths.end_rewards + self.terminal_reward if self.terminal_reward else paths.end_rewards
-        rewards = torch.where(terminated.bool().view(-1, *rows), end_rewards, paths.rewards)
+        rewards, dead = paths.rewards, None
+        if not rewards.is_cpu or paths.terminated.numpy().any():  # on a CPU, looking costs less than masking
+            terminated = paths.terminated.reshape(horizon, -1)
+            dead = (earlier @ terminated).bool().view(-1, *rows)
+            end_rewards = paths.end_rewards + self.terminal_reward if self.terminal_reward else paths.end_rewards
+            rewards = torch.where(terminated.bool().view(-1, *rows), end_rewards, rewards)
         if curiosity and self.disagreement is not None and self.members > 1:
             rewards = rewards.add(self.disagreement(paths.states), alpha=curiosity)
-        returns = rewards.masked_fill_(dead[:-1], 0).mul_(discounts).sum(0)
+        returns = (discounts * (rewards if dead is None else rewards.masked_fill_(dead[:-1], 0))).sum(0)
         if self.value is not None:
             last = self.value(paths.states[-1])
             last = last if ceiling is None else last.clamp_max(ceiling)
-            returns.add_(last.masked_fill(dead[-1], 0), alpha=self.discount**horizon)
-        return returns.mean((0, 2))
+            returns.add_(last if dead is None else last.masked_fill(dead[-1], 0), alpha=self.discount**horizon)
+        return returns[0, :, 0] if rows[0] == rows[2] == 1 else returns.mean((0, 2))
 
     def _tables_for(self, horizon: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """[H+1,H] that sums the steps before each one (far faster than cumsum), and discounts[H,1,1,1,1]."""

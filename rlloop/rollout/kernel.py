@@ -3,7 +3,20 @@
 import numpy as np
 from numba import njit, prange
 
-from rlloop.rollout.simd import BLOCK, TILE, clamp, dot_block, exp2, fma, gated, if_greater, load, splat, store
+from rlloop.rollout.simd import (
+    BLOCK,
+    TILE,
+    clamp,
+    dot_block,
+    dot_pair,
+    exp2,
+    fma,
+    gated,
+    if_greater,
+    load,
+    splat,
+    store,
+)
 
 Array = np.ndarray
 _LOG2_E = 1.4426950408889634
@@ -22,15 +35,17 @@ def _forward(
         for o in range(0, n_out, BLOCK):
             sums = dot_block(params, weight + o * n_in, bias + o, n_out - 1 - o, x, n_in)
             for j in range(BLOCK):
-                store(y, (o + j) * TILE, sums[j])
-        for o in range(n_out):
-            total = load(y, o * TILE)
-            store(y, o * TILE, gated(total, total))
+                store(y, (o + j) * TILE, gated(sums[j], sums[j]))
         offset += members * n_out * (n_in + 1)
         x = y
     n_in, n_out = sizes[-2], sizes[-1]
     weight, bias = offset + member * n_out * n_in, offset + members * n_out * n_in + member * n_out
     for o in range(0, needed, BLOCK):
+        if needed - o <= 2:
+            pair = dot_pair(params, weight + o * n_in, bias + o, n_out - 1 - o, x, n_in)
+            store(out, o * TILE, pair[0])
+            store(out, (o + 1) * TILE, pair[1])
+            break
         sums = dot_block(params, weight + o * n_in, bias + o, n_out - 1 - o, x, n_in)
         for j in range(BLOCK):
             store(out, (o + j) * TILE, sums[j])

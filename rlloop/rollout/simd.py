@@ -50,7 +50,6 @@ class _VectorModel(models.PrimitiveModel):
 
 
 _vector = _Vector()
-_block = types.UniTuple(_vector, BLOCK)
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
@@ -126,30 +125,38 @@ _define(operator.mul, "fmul")
 _define(operator.truediv, "fdiv")
 
 
-@intrinsic
-def dot_block(typing: Any, params: Any, weight: Any, bias: Any, last: Any, x: Any, inputs: Any) -> Any:
-    """BLOCK neurons' sums over x[inputs,TILE]. Their rows of weights start at params[weight].
+def _dots(count: int) -> Any:
+    block = types.UniTuple(_vector, count)
 
-    Neurons past number `last` repeat it, so a layer's width need not be a multiple of BLOCK.
-    """
+    @intrinsic
+    def dot(typing: Any, params: Any, weight: Any, bias: Any, last: Any, x: Any, inputs: Any) -> Any:
+        """`count` neurons' sums over x[inputs,TILE]. Their rows of weights start at params[weight].
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        flat, weight, bias, last, tile, inputs = args
-        rows, sums = [], []
-        for j in map(last.type, range(BLOCK)):
-            j = builder.select(builder.icmp_signed("<", j, last), j, last)
-            rows.append(_address(context, builder, params, flat, builder.add(weight, builder.mul(j, inputs))))
-            start = builder.load(_address(context, builder, params, flat, builder.add(bias, j)))
-            sums.append(cgutils.alloca_once_value(builder, _splat(builder, start)))
-        vectors = builder.bitcast(_address(context, builder, x, tile, last.type(0)), _FLOATS.as_pointer())
-        with cgutils.for_range(builder, inputs) as loop:
-            value = builder.load(builder.gep(vectors, [loop.index]), align=4)
-            for row, total in zip(rows, sums, strict=True):
-                factor = _splat(builder, builder.load(builder.gep(row, [loop.index])))
-                builder.store(_fma(builder, factor, value, builder.load(total)), total)
-        return context.make_tuple(builder, _block, [builder.load(total) for total in sums])
+        Neurons past number `last` repeat it, so a layer's width need not be a multiple of `count`.
+        """
 
-    return _block(params, types.intp, types.intp, types.intp, x, types.intp), emit
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            flat, weight, bias, last, tile, inputs = args
+            rows, sums = [], []
+            for j in map(last.type, range(count)):
+                j = builder.select(builder.icmp_signed("<", j, last), j, last)
+                rows.append(_address(context, builder, params, flat, builder.add(weight, builder.mul(j, inputs))))
+                start = builder.load(_address(context, builder, params, flat, builder.add(bias, j)))
+                sums.append(cgutils.alloca_once_value(builder, _splat(builder, start)))
+            vectors = builder.bitcast(_address(context, builder, x, tile, last.type(0)), _FLOATS.as_pointer())
+            with cgutils.for_range(builder, inputs) as loop:
+                value = builder.load(builder.gep(vectors, [loop.index]), align=4)
+                for row, total in zip(rows, sums, strict=True):
+                    factor = _splat(builder, builder.load(builder.gep(row, [loop.index])))
+                    builder.store(_fma(builder, factor, value, builder.load(total)), total)
+            return context.make_tuple(builder, block, [builder.load(total) for total in sums])
+
+        return block(params, types.intp, types.intp, types.intp, x, types.intp), emit
+
+    return dot
+
+
+dot_block, dot_pair = _dots(BLOCK), _dots(2)
 
 
 @njit(forceinline=True)
