@@ -141,6 +141,8 @@ class Config:
 
 
 def parse_config(tree: dict[str, Any]) -> Config:
+    if isinstance(tree.get("env"), dict) and "env" in tree["env"]:
+        raise UserError("the env preset's keys landed under env: make its file's first line `# @package _global_`")
     config: Config = parse(Config, tree)
     if config.value.learned and config.discount == 1:
         raise UserError("discount must be below 1 with value=learned: lower it, or set value=none")

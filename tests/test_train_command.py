@@ -131,6 +131,12 @@ def test_the_users_own_yaml_files(encoding, newline):
     assert np.array_equal(rlloop.load("run", trust=True).act([0, 0]), [0.25, 0.25])
 
 
+def test_a_preset_without_its_package_line():
+    Path("conf/env").mkdir(parents=True)
+    Path("conf/env/mine.yaml").write_text("# Mine\n# @package _global_\nenv: {id: CartPole-v1}\n")
+    assert "first line `# @package _global_`" in refusal("--config-dir=conf", "env=mine")
+
+
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [("cem", b"{}", "rename the file"), ("mine", b"a: [", "mine.yaml"), ("mine", "a: 1".encode("utf-16"), "not UTF-8")],
