@@ -43,9 +43,9 @@ SUITES = {
         name: Trial(f"env=cartpole {overrides}", (250, 500, 1000, 2000), 3, 5)
         for name, overrides in {
             "masking and value": "",
-            "masking": "value=none",
+            "masking": "value=none discount=0.99",
             "value": UNMASKED,
-            "neither": f"value=none {UNMASKED}",
+            "neither": f"value=none discount=0.99 {UNMASKED}",
         }.items()
     },
     "own_envs": {name: Trial(own(name), (1000, 3000)) for name in ("Greenhouse", "Maze", "Hover")},
