@@ -143,3 +143,25 @@ def test_the_value_learner_finds_that_function():
     parts.learners()[1].update(buffer, torch.Generator().manual_seed(0), 500)
     states = torch.arange(10.0)
     torch.testing.assert_close(parts.value(states[:, None]), 10 * (1 - 0.9 ** (10 - states)), atol=0.4, rtol=0)
+
+
+def test_values_near_the_best_tie_and_the_tie_goes_to_the_prior():
+    """Rewards are constant, and the critics prefer large states, but only by less than half their scale."""
+    buffer, rng = ReplayBuffer(200, 1, 1), np.random.default_rng(0)
+    states, actions = rng.uniform(-1, 1, (2, 200))
+    buffer.add(states, actions, np.ones(200), states + 0.1 * actions, False)
+    parts = fit(buffer, 300, "model.sample_noise=false", "planner.population=64", "planner.iterations=4")[0]
+    value, agent = parts.value, parts.agent
+    value.prior.params.zero_()
+    value.prior.layers[-1][1].fill_(-0.5)
+    value.critics.params.zero_()
+    for weight, _ in value.critics.layers:
+        weight[:, 0, 0] = 0.5
+    value.critics.layers[0][1][:, 0] = 1.0
+
+    def action(high):
+        value.tensors()["units"].copy_(torch.tensor([0.0, 100.0, -100.0, high]))
+        return agent.act(np.zeros((1, 1)), np.ones(1, bool), agent.planner.init(1), 0).values[0, 0]
+
+    assert action(high=1000.0) > 0.5
+    assert action(high=60.0) == pytest.approx(-0.5, abs=0.1)

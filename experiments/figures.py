@@ -1,0 +1,57 @@
+"""The manual's pictures: plots of the committed results, and the default run's film and diagnostics."""
+
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from experiments.common import HERE, read, scratch, train
+
+IMAGES = HERE.parent / "docs/images"
+
+
+def beside_sac() -> None:
+    """Every seed, until it first reaches the threshold."""
+    rows = [row for row in read("solve") if row["env"] == "Pendulum-v1"]
+    page = Figure((7.5, 2.8), layout="constrained")
+    for column, axes in enumerate(page.subplots(1, 2, sharey=True)):
+        for row in rows:
+            curve, colour = np.array(row["curve"]), "C0" if row["agent"] == "rlloop" else "C1"
+            label = row["agent"] if row["seed"] == 0 else None
+            axes.semilogx(curve[:, column], curve[:, 2], ".-", color=colour, alpha=0.7, linewidth=1, label=label)
+        axes.axhline(rows[0]["threshold"], color="grey", linestyle=":")
+        axes.set_xlabel(("env steps", "seconds of training")[column])
+    page.axes[0].set_ylabel("return on Pendulum-v1")
+    page.axes[0].legend(loc="lower left")
+    page.savefig(IMAGES / "pendulum.png", dpi=100)
+
+
+def ablation() -> None:
+    rows = read("ablation")
+    page = Figure((6.5, 3), layout="constrained")
+    axes = page.subplots()
+    for name in dict.fromkeys(row["name"] for row in rows):
+        curves = np.array([row["curve"] for row in rows if row["name"] == name])
+        steps, returns = curves[0, :, 0], curves[..., 2]
+        (line,) = axes.plot(steps, np.median(returns, 0), ".-", label=name)
+        axes.fill_between(steps, returns.min(0), returns.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
+    axes.set(xlabel="env steps", ylabel="return on CartPole-v1")
+    page.legend(loc="outside right upper")
+    page.savefig(IMAGES / "ablation.png", dpi=100)
+
+
+def default_run() -> None:
+    with scratch() as path:
+        train("steps=600", path)
+        subprocess.run([sys.executable, "-m", "rlloop.evaluate", f"run={path}", "seed=1004", "video=true"], check=True)
+        shutil.copy(path / "evaluation/video.gif", IMAGES / "swing_up.gif")
+        shutil.copy(path / "evaluation/diagnostics.png", IMAGES)
+
+
+if __name__ == "__main__":
+    IMAGES.mkdir(exist_ok=True)
+    default_run()
+    beside_sac()
+    ablation()
