@@ -20,12 +20,8 @@ class Categorical:
     """CEM over a table of probabilities for one Discrete action, [B,1,H,A]: the alternative to an argmax."""
 
     def __init__(self, action_dim: int, horizon: int, population: int, iterations: int, floor: float) -> None:
-        self._shape, self._population, self._iterations, self._floor = (
-            (horizon, action_dim),
-            population,
-            iterations,
-            floor,
-        )
+        self._shape, self._floor = (horizon, action_dim), floor
+        self._population, self._iterations = population, iterations
 
     def init(self, batch: int) -> Tensor:
         return torch.full((batch, 1, *self._shape), 1 / self._shape[1])
@@ -75,10 +71,10 @@ def new_goals(run: Path) -> dict[str, Any]:
     return {"what": "new goal", "tilt_angle": float(angle), "spin_speed": float(speed)}
 
 
-def known_dynamics(seed: int) -> float:
+def known_dynamics() -> float:
     env = gym.make("Pendulum-v1")
     spaces = (env.observation_space, env.action_space)
-    return mean_return(rlloop.mpc(envs.pendulum_dynamics, envs.pendulum_reward, *spaces, [f"seed={seed}"]))
+    return mean_return(rlloop.mpc(envs.pendulum_dynamics, envs.pendulum_reward, *spaces))
 
 
 def choices(root: Path) -> list[dict[str, Any]]:
@@ -93,7 +89,9 @@ def choices(root: Path) -> list[dict[str, Any]]:
             for run in runs:
                 controller = rlloop.load(run, overrides=["value=none", "planner.horizon=40"])
                 if floor is not None:
-                    controller._agent.planner = Categorical(controller.action_space.n, 40, 64, 2, floor)
+                    budget = controller._parts.config.planner
+                    sizes = (controller.action_space.n, budget.horizon, budget.population, budget.iterations)
+                    controller._agent.planner = Categorical(*sizes, floor)
                 returns.append(mean_return(controller, env_id))
             search = "argmax" if floor is None else f"categorical, floor {floor}"
             rows.append(shown({"what": "choices", "env": env_id, "search": search, "returns": returns}))
@@ -107,7 +105,7 @@ def main() -> None:
         for seed, run in enumerate(runs):
             train(f"env=pendulum seed={seed} steps=800 eval.episodes=0", run)
         rows = [*budgets(runs), *(shown(new_goals(run)) for run in runs)]
-        rows.append(shown({"what": "known dynamics", "returns": [known_dynamics(seed) for seed in range(3)]}))
+        rows.append(shown({"what": "known dynamics", "return": known_dynamics()}))
         save("search", [*rows, *choices(root)])
 
 
