@@ -44,7 +44,7 @@ def ablation() -> None:
 
 def default_run() -> None:
     with scratch() as path:
-        train("steps=600", path)
+        train("env=pendulum steps=600", path)
         subprocess.run([sys.executable, "-m", "rlloop.evaluate", f"run={path}", "seed=1004", "video=true"], check=True)
         shutil.copy(path / "evaluation/video.gif", IMAGES / "swing_up.gif")
         shutil.copy(path / "evaluation/diagnostics.png", IMAGES)

@@ -12,7 +12,7 @@ from gymnasium import spaces
 import rlloop
 from experiments.common import in_fresh_process, interleave, peak_mb, peers, save, scratch, shown, timer, train
 from rlloop.data.datasets import import_dataset
-from rlloop.run import checkpoint
+from rlloop.run import checkpoint, logs
 
 
 def against_peer() -> list[dict[str, Any]]:
@@ -58,16 +58,17 @@ def logged_rows(count: int) -> dict[str, Any]:
 
 
 def pace() -> dict[str, Any]:
-    """Two runs take turns at 1,000 more steps, saves included. A small model makes any growth show more."""
+    """Two runs take turns at 1,000 more steps and a save, by the log's clock. A small model shows growth more."""
     settings = "env=pendulum eval.episodes=0 model.updates=0.5 planner.iterations=1"
     with scratch() as path:
         reached = {"10000": 10_000, "100000": 100_000}
 
         def go_on(name: str) -> float:
-            began = time.perf_counter()
+            first = reached[name] + 200  # the run has opened by then
+            reached[name] += 1200
             train(f"{settings} steps={reached[name]}", path / name)
-            reached[name] += 1000
-            return (time.perf_counter() - began) / 1000
+            clock = {line["step"]: line["time"] for line in logs.read(path / name)}
+            return (clock[first + 1000] - clock[first]) / 1000
 
         times = interleave({name: partial(go_on, name) for name in reached}, 5)
     return {"what": "step", "ms": times, "ratio": times["100000"] / times["10000"]}
@@ -75,7 +76,7 @@ def pace() -> dict[str, Any]:
 
 def default_run() -> float:
     with scratch() as path:
-        train("", path)
+        train("env=pendulum", path)
     return peak_mb()
 
 

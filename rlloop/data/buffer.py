@@ -11,6 +11,7 @@ from torch import Generator, Tensor
 from rlloop.errors import UserError
 
 _COLUMNS = ("states", "actions", "rewards", "next_states", "dones", "truncated", "_next_missing", "_successor")
+_NUMBERS = (float, int, np.floating, np.bool_)
 _NONE = 0  # successors are stored as row + 1, so that untouched memory means "none"
 
 
@@ -97,14 +98,17 @@ class ReplayBuffer:
     ) -> None:
         """Store one transition, or K consecutive ones with K first. Give each parallel env its own `stream`."""
         state, next_state = self._as_state(state), self._as_state(next_state)
-        action, reward = _as_array(action, np.float32), _as_array(reward, np.float32)
-        done, truncated = _as_array(done, np.bool_), _as_array(truncated, np.bool_)
+        action, gain = _as_array(action, np.float32), _as_number(reward)
+        ended, cut = _as_number(done), _as_number(truncated)
         single = state.shape == self._shape == next_state.shape and action.shape == (self.action_dim,)
-        if not (single and reward.size == done.size == truncated.size == 1):
-            self._extend(state, action, reward, next_state, done, truncated, stream=stream)
+        if not (single and self._cells) or gain is None or ended is None or cut is None:
+            flags = _as_array(done, np.bool_), _as_array(truncated, np.bool_)
+            self._extend(state, action, _as_array(reward, np.float32), next_state, *flags, stream=stream)
             return
-        ended, cut = done.item(), truncated.item()
-        self._write(self.pointer, (state, action, reward.item(), next_state, ended, cut, False, _NONE))
+        row, ended, cut = self.pointer, bool(ended), bool(cut)
+        states, actions, rewards, next_states, dones, cuts, missing, successors = self._cells
+        states[row], actions[row], next_states[row] = state, action, next_state
+        rewards[row], dones[row], cuts[row], missing[row], successors[row] = gain, ended, cut, False, _NONE
         self._advance(1, stream, ended or cut)
 
     def end_episode(self, stream: int = 0) -> None:
@@ -150,15 +154,10 @@ class ReplayBuffer:
             piece, rows = slice(start, start + n), slice(self.pointer, self.pointer + n)
             successors = np.where(ends[piece], _NONE, np.arange(rows.start, rows.stop) + 2)
             successors[-1] = _NONE
-            self._write(rows, (*(value[piece] for value in values), successors))
+            for view, value in zip(self._views, (*(value[piece] for value in values), successors), strict=True):
+                view[rows] = value if self._cells else torch.tensor(np.array(value))
             self._advance(n, stream, ends[piece][-1])
             start += n
-
-    def _write(self, rows: int | slice, values: tuple[Any, ...]) -> None:
-        if self.device.type != "cpu":
-            values = tuple(torch.tensor(np.array(value)) for value in values)
-        for view, value in zip(self._views, values, strict=True):
-            view[rows] = value
 
     def _advance(self, count: int, stream: int, ended: bool) -> None:
         self._added += count
@@ -245,9 +244,12 @@ class ReplayBuffer:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def _make_views(self) -> None:
-        # Small writes are about ten times faster through NumPy.
-        columns = [getattr(self, name) for name in _COLUMNS]
-        self._views: list[Any] = [c.numpy() for c in columns] if self.device.type == "cpu" else columns
+        self._views: list[Any] = [getattr(self, name) for name in _COLUMNS]
+        self._cells: list[Any] = []  # on a CPU only
+        if self.device.type == "cpu":
+            # A row is written about ten times faster through NumPy, and a single number faster still without it.
+            self._views = [column.numpy() for column in self._views]
+            self._cells = [v if i in (0, 1, 3) else v.reshape(-1).data for i, v in enumerate(self._views)]
 
     def _as_state(self, value: Any) -> np.ndarray:
         if not self._bytes:
@@ -258,7 +260,7 @@ class ReplayBuffer:
         return array
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_views"}
+        return {name: value for name, value in vars(self).items() if name not in ("_views", "_cells")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -269,3 +271,11 @@ def _as_array(value: Any, dtype: type | None) -> np.ndarray:
     if type(value) is not np.ndarray and isinstance(value, Tensor):
         value = value.detach().cpu().numpy()
     return np.asarray(value, dtype)
+
+
+def _as_number(value: Any) -> float | None:
+    """None unless `value` holds exactly one."""
+    if isinstance(value, _NUMBERS):
+        return float(value)
+    array = _as_array(value, np.float32)
+    return array.item() if array.size == 1 else None
