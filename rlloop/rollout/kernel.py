@@ -9,7 +9,7 @@ from rlloop.rollout.simd import (
     clamp,
     dot_block,
     dot_pair,
-    exp2,
+    exp,
     fma,
     gated,
     if_greater,
@@ -19,7 +19,6 @@ from rlloop.rollout.simd import (
 )
 
 Array = np.ndarray
-_LOG2_E = 1.4426950408889634
 
 
 @njit(forceinline=True)
@@ -137,7 +136,7 @@ def unroll(
                         for lane in range(TILE):
                             draws[lane] = noise[h, member, env[lane], particle[lane], i]
                     log_std = gated(splat(log_std_span), load(y, (n_state + 3 + i) * TILE)) + splat(log_std_low)
-                    change = fma(exp2(log_std * splat(_LOG2_E)), load(draws, 0), change)
+                    change = fma(exp(log_std, 1.0, 0.0), load(draws, 0), change)
                 store(state, i * TILE, load(state, i * TILE) + fma(change, splat(targets[1, i]), splat(targets[0, i])))
             for i in range(n_state, n_state + 2):
                 reward = fma(load(y, i * TILE), splat(targets[1, i]), splat(targets[0, i]))

@@ -95,6 +95,7 @@ def _lanewise(arity: int, emit: Callable[..., Any]) -> Any:
         return _vector(*kinds), lambda context, builder, signature, args: emit(builder, *args)
 
     signatures = {
+        1: lambda typing, a: typed(a),
         2: lambda typing, a, b: typed(a, b),
         3: lambda typing, a, b, c: typed(a, b, c),
         4: lambda typing, a, b, c, d: typed(a, b, c, d),
@@ -105,12 +106,9 @@ def _lanewise(arity: int, emit: Callable[..., Any]) -> Any:
 fma = _lanewise(3, _fma)
 # if_greater(a, b, x, y) is x where a > b, and y elsewhere.
 if_greater = _lanewise(4, lambda builder, a, b, x, y: builder.select(builder.fcmp_ordered(">", a, b), x, y))
-# Adds the integer in the low bits of `n` to the exponent of `x`.
-_scale = _lanewise(
-    2,
-    lambda builder, x, n: builder.bitcast(
-        builder.add(builder.bitcast(x, _INTS), builder.shl(builder.bitcast(n, _INTS), _INTS([23] * TILE))), _FLOATS
-    ),
+# The float whose exponent field is the low byte of `n`.
+_from_exponent = _lanewise(
+    1, lambda builder, n: builder.bitcast(builder.shl(builder.bitcast(n, _INTS), _INTS([23] * TILE)), _FLOATS)
 )
 
 
@@ -168,17 +166,17 @@ def clamp(x: Any, limit: float) -> Any:
 
 
 @njit(forceinline=True)
-def exp2(x: Any) -> Any:
-    """2**x to a relative error of 4e-6: a polynomial on the fraction, and the whole part into the exponent."""
-    x = clamp(x, 60.0)
-    rounder = splat(1.5 * 2**23)
-    whole = x + rounder
-    f = x - (whole - rounder)
+def exp(x: Any, sign: float, plus: float) -> Any:
+    """e**(sign * x) + plus, to a relative error of 5e-6: a whole power of two times a polynomial for the rest."""
+    x, log2_e = clamp(x, 40.0), splat(sign * 1.4426950408889634)
+    rounder = splat(1.5 * 2**23 + 127)  # a sum with it keeps no fraction, and has the exponent's bias
+    whole = fma(x, log2_e, rounder)
+    f = fma(x, log2_e, rounder - whole)
     p = fma(fma(splat(0.0095828), f, splat(0.0559064)), f, splat(0.240241))
-    return _scale(fma(fma(p, f, splat(0.6931242)), f, splat(1.0)), whole)
+    return fma(fma(fma(p, f, splat(0.6931242)), f, splat(1.0)), _from_exponent(whole), splat(plus))
 
 
 @njit(forceinline=True)
 def gated(numerator: Any, x: Any) -> Any:
     """numerator * sigmoid(x)"""
-    return numerator / (splat(1.0) + exp2(x * splat(-1.4426950408889634)))
+    return numerator / exp(x, -1.0, 1.0)
