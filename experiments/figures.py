@@ -14,7 +14,7 @@ IMAGES = HERE.parent / "docs/images"
 
 def beside_sac() -> None:
     """Every seed, until it first reaches the threshold."""
-    rows = [row for row in read("solve") if row["env"] == "Pendulum-v1"]
+    rows = read("solve_pendulum")
     page = Figure((7.5, 2.8), layout="constrained")
     for column, axes in enumerate(page.subplots(1, 2, sharey=True)):
         for row in rows:
