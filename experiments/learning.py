@@ -40,7 +40,7 @@ SUITES = {
     "reacher": {"reacher": Trial("env=reacher", (2500, 5000, 10_000), 5)},
     "untuned": {name: Trial(f"env=gym env.id={name}", (10_000,)) for name in ("CartPole-v1", "InvertedPendulum-v5")},
     "ablation": {
-        name: Trial(f"env=cartpole {overrides}", (250, 500, 1000, 2000), 3, 5)
+        name: Trial(f"env=gym env.id=CartPole-v1 {overrides}", (250, 500, 1000, 2000), 3, 5)
         for name, overrides in {
             "masking and value": "",
             "masking": "value=none discount=0.99",

@@ -80,10 +80,10 @@ def known_dynamics() -> float:
 def choices(root: Path) -> list[dict[str, Any]]:
     """With no value, and a long horizon, so that the search is what counts."""
     rows = []
-    for preset, env_id in (("cartpole", "CartPole-v1"), ("acrobot", "Acrobot-v1")):
-        runs = [root / f"{preset}{seed}" for seed in range(3)]
+    for env_id in ("CartPole-v1", "Acrobot-v1"):
+        runs = [root / f"{env_id}_{seed}" for seed in range(3)]
         for seed, run in enumerate(runs):
-            train(f"env={preset} seed={seed} steps=2000 eval.episodes=0", run)
+            train(f"env=gym env.id={env_id} seed={seed} steps=2000 eval.episodes=0", run)
         for floor in (None, 0.1, 0.5):
             returns = []
             for run in runs:

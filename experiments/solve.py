@@ -12,7 +12,7 @@ from experiments.common import peers, save, scratch, shown, train
 # preset: env, threshold, peer, seeds, and the steps between two evaluations of rlloop and of the peer
 TASKS = {
     "pendulum": ("Pendulum-v1", -200, "SAC", 5, 50, 250),
-    "cartpole": ("CartPole-v1", 475, "PPO", 5, 250, 512),
+    "cartpole": ("CartPole-v1", 475, "PPO", 5, 100, 512),
     "inverted_pendulum": ("InvertedPendulum-v5", 950, "SAC", 3, 250, 250),
 }
 GIVE_UP = 10_000
