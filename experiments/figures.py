@@ -24,7 +24,7 @@ def beside_sac() -> None:
         axes.axhline(rows[0]["threshold"], color="grey", linestyle=":")
         axes.set_xlabel(("env steps", "seconds of training")[column])
     page.axes[0].set_ylabel("return on Pendulum-v1")
-    page.axes[0].legend(loc="lower left")
+    page.axes[0].legend(loc="lower right")
     page.savefig(IMAGES / "pendulum.png", dpi=100)
 
 
