@@ -1,4 +1,5 @@
 # Every key and its default; docs/config.md explains them. The env preset comes last, so it wins.
+# Training settings at `auto` follow the env's spaces, as rlloop/recipes.py lays out.
 defaults:
   - _self_
   - planner: cem
@@ -12,7 +13,7 @@ num_envs: 1
 device: auto
 backend: auto
 threads: 1
-discount: 0.99
+discount: auto
 terminal_reward: 0.0
 reward: null
 termination: null
@@ -28,27 +29,29 @@ env:
   action_high: null
 
 planner:
-  horizon: 20
+  horizon: auto
   population: 32
   iterations: 2
 
 model:
-  members: 3
-  hidden: [64, 64]
+  members: auto
+  hidden: auto
   particles: 1
-  sample_noise: true
+  sample_noise: auto
   updates: 2.0
+  taper: auto
   batch_size: 128
-  learning_rate: 5e-3
+  learning_rate: auto
   weight_decay: 0.01
 
 value:
-  hidden: [64, 64]
+  kind: auto
+  hidden: auto
   proposals: 8
-  horizon: 5
+  horizon: auto
   candidates: 4
   real_weight: 0.1
-  updates: 0.5
+  updates: auto
   batch_size: 128
   learning_rate: 2e-3
 
@@ -56,9 +59,10 @@ learn:
   every: 50
 
 explore:
-  warmup: 200
-  correlation: 0.8
-  bonus: 1.0
+  warmup: auto
+  correlation: auto
+  bonus: auto
+  noise: auto
 
 offline:
   updates: 5000
@@ -70,7 +74,7 @@ buffer:
   device: ${device}
 
 eval:
-  every: 2000
+  every: auto
   episodes: 10
   max_steps: null
   seed: 1000

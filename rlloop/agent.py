@@ -13,6 +13,7 @@ from rlloop.protocols import Model, Planner
 from rlloop.rollout.imagination import Imagination
 
 _TIE = 1e-3  # in standard deviations of the value
+Found = tuple[Tensor, Tensor, dict[str, Tensor]]  # what a planner gives
 
 
 class Decision(NamedTuple):
@@ -63,7 +64,15 @@ class Agent:
         z, first = self.model.encode(inputs[:, :-1]), inputs[:, -1] > 0
         plan = torch.where(first.view(-1, *[1] * (plan.ndim - 1)), self.planner.init(len(z)), plan)
 
-        proposals = self._propose(z, rng)
+        value = imagination.value
+        search = self._search_offsets if value is not None and value.of_actions else self._search_actions
+        point, plan, stats = search(z, plan, rng, curiosity)
+        values = actions.decode(actions.break_ties(point.nan_to_num(0.0).clamp(-1, 1), rng))
+        self._stat_names = list(stats)
+        return torch.column_stack([values, *stats.values()]), plan
+
+    def _search_actions(self, z: Tensor, plan: Tensor, rng: Generator, curiosity: float) -> Found:
+        imagination, proposals = self.imagination, self._propose(z, rng)
         ceiling = imagination.value.ceiling() if imagination.value else None
 
         def objective(candidates: Tensor) -> Tensor:
@@ -74,10 +83,20 @@ class Agent:
             distance = (candidates - proposals[:, :1]).square_().mean((2, 3))
             return returns.addcmul_(distance, imagination.value.scale, value=-_TIE)
 
-        point, plan, stats = self.planner(objective, plan, rng, proposals)
-        values = actions.decode(actions.break_ties(point.nan_to_num(0.0).clamp(-1, 1), rng))
-        self._stat_names = list(stats)
-        return torch.column_stack([values, *stats.values()]), plan
+        return self.planner(objective, plan, rng, proposals)
+
+    def _search_offsets(self, z: Tensor, plan: Tensor, rng: Generator, curiosity: float) -> Found:
+        """The planner's actions are added to the prior's, which steers each rollout back from a bad step."""
+        imagination, value = self.imagination, self.imagination.value
+        assert value is not None
+
+        def objective(offsets: Tensor) -> Tensor:
+            returns = imagination.score(imagination.unroll(z, offsets, rng, follow_prior=True), curiosity)
+            return returns.addcmul_(offsets.square().mean((2, 3)), value.scale, value=-_TIE)
+
+        prior_alone = z.new_zeros(len(z), 1, self._horizon, imagination.actions.size)
+        offset, plan, stats = self.planner(objective, plan, rng, prior_alone)
+        return value.act(z) + offset, plan, stats
 
     def _propose(self, z: Tensor, rng: Generator) -> Tensor | None:
         """[B,K,H,A]: the prior's own rollout, then ones that it steers back after a random first push."""

@@ -15,6 +15,7 @@ from rlloop.config import PLANNERS, parse_config, under
 from rlloop.controller import Controller
 from rlloop.envs.spaces import observation_size, rebuild
 from rlloop.errors import UserError
+from rlloop.recipes import Sizes
 from rlloop.run import checkpoint
 from rlloop.state import restore
 from rlloop.task import EnvFunction
@@ -22,6 +23,7 @@ from rlloop.training import train
 
 # What the value was learned for.
 _GOAL = ("reward", "termination", "discount", "terminal_reward")
+_HORIZON_ALONE = 20  # the short horizon that goes with a value of actions is blind without it
 
 
 def learn(env: str | EnvFunction | None, overrides: Sequence[str] = ()) -> Controller:
@@ -36,8 +38,8 @@ def learn(env: str | EnvFunction | None, overrides: Sequence[str] = ()) -> Contr
     if env is not None:
         tree["env"]["id"] = env if isinstance(env, str) else None
         overrides = [*overrides, "env.id"]
-    config, path = resolve(tree, overrides, path)
-    parts, summary = train(config, path, env if callable(env) else None)
+    tree, path = resolve(tree, overrides, path)
+    parts, summary = train(tree, path, env if callable(env) else None)
     return Controller(parts, path, offline=summary["steps"] == 0)
 
 
@@ -47,10 +49,11 @@ def load(path: str | Path, device: str = "cpu", overrides: Sequence[str] = (), t
     contents = checkpoint.read(path, lazy=True)
     saved, keys = contents["config"], [key_of(override) for override in _listed(overrides)]
     for key in keys:
-        if under(key, ("model", "env", "value.hidden")):
+        if under(key, ("model", "env", "value.hidden", "value.kind")):
             raise UserError(f"{key} cannot change at load time: the weights were learned with the saved setting")
     tree = overlay(saved | {"device": str(device)}, _compose_over(saved, overrides), overrides)
-    config = parse_config(tree)
+    observation_space, action_space = map(rebuild, contents["spaces"])
+    config = parse_config(tree, Sizes.of(observation_space, action_space), saved["value"]["kind"])
     for key, source in (
         ("reward", config.reward),
         ("termination", config.termination),
@@ -66,7 +69,8 @@ def load(path: str | Path, device: str = "cpu", overrides: Sequence[str] = (), t
     if config.value.learned and (changed := [key for key in _GOAL if getattr(config, key) != saved[key]]):
         warnings.warn(f"the value was learned for another {changed[0]}, so planning goes without it", stacklevel=2)
         config.value.learned = False
-    observation_space, action_space = map(rebuild, contents["spaces"])
+    if saved["value"]["kind"] == "action" and not config.value.learned and "planner.horizon" not in keys:
+        config.planner.horizon = max(config.planner.horizon, _HORIZON_ALONE)
     parts = build_fastest(config, observation_space, action_space)
     restore(parts.tensors(), contents["weights"])
     controller = Controller(parts, path if path.is_dir() else path.parent, contents["offline"])

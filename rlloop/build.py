@@ -21,9 +21,11 @@ from rlloop.envs.spaces import describe, observation_size
 from rlloop.errors import UserError
 from rlloop.imports import locate
 from rlloop.machine import check_memory, find_device
+from rlloop.models.actor_critic import ActorCritic
 from rlloop.models.ensemble import Ensemble
 from rlloop.models.ensemble_learner import EnsembleLearner
 from rlloop.models.known import KnownDynamics
+from rlloop.models.mlp import MLP
 from rlloop.models.value import Value
 from rlloop.models.value_learner import ValueLearner
 from rlloop.protocols import Planner, Rollout
@@ -60,12 +62,15 @@ class Parts:
             "offline": offline,
         }
 
-    def learners(self) -> tuple[EnsembleLearner, ValueLearner | None]:
+    def learners(self) -> tuple[EnsembleLearner, ValueLearner | ActorCritic | None]:
         assert self.model is not None
         m, v = self.config.model, self.config.value
         model = EnsembleLearner(self.model, self.actions, m.batch_size, m.learning_rate, m.weight_decay, self.compiler)
         if self.value is None:
             return model, None
+        if self.value.of_actions:
+            trained = (self.value, self.actions, self.agent.imagination)
+            return model, ActorCritic(*trained, v.batch_size, v.horizon, v.learning_rate, self.compiler)
         settings = (v.batch_size, v.horizon, v.candidates, v.real_weight, v.learning_rate)
         return model, ValueLearner(self.value, self.agent.imagination, *settings, self.compiler)
 
@@ -99,8 +104,10 @@ def build(
         model = KnownDynamics(_checked(dynamics, "dynamics", state_size), actions)
         rollout: Rollout = ReferenceRollout(model, actions)
     else:
-        model = ensemble = Ensemble(state_size, actions.size, config.model.members, config.model.hidden, device, rng)
-        value = Value(ensemble, actions.size, config.value.hidden, rng) if config.value.learned else None
+        shape = (state_size, actions.size, config.model.members, config.model.hidden)
+        model = ensemble = Ensemble(*shape, device, rng, _network(backend, config))
+        if config.value.learned:
+            value = Value(ensemble, actions.size, config.value.hidden, rng, of_actions=config.value.kind == "action")
         rollout = _rollout(backend)(ensemble, actions, value)
 
     def user_function(given: Function | None, key: str) -> Function | None:
@@ -133,6 +140,15 @@ def _rollout(backend: str) -> Callable[[Ensemble, Actions, Value | None], Rollou
 
         return FusedRollout
     return ReferenceRollout if backend == "torch" else TrimmedRollout
+
+
+def _network(backend: str, config: Config) -> type[MLP]:
+    """The kernels use one thread, and short runs of small networks would not repay compiling them."""
+    if backend == "fused" and config.threads == 1 and config.value.learned and config.value.kind == "action":
+        from rlloop.models.fused_mlp import FusedMLP
+
+        return FusedMLP
+    return MLP
 
 
 def _planner(config: PlannerConfig, action_dim: int, device: torch.device) -> Planner:

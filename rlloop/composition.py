@@ -16,7 +16,6 @@ from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlloop.config import Config, parse_config
 from rlloop.errors import UserError
 from rlloop.run.folder import saved_config
 from rlloop.schema import dotted, unknown_key
@@ -56,16 +55,16 @@ def to_plain(composed: DictConfig) -> dict[str, Any]:
         return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
 
 
-def resolve(tree: dict[str, Any], overrides: Sequence[str], folder: Path) -> tuple[Config, Path]:
-    """The config to train with, and where. `resume=` starts from that run's config, not from the defaults."""
+def resolve(tree: dict[str, Any], overrides: Sequence[str], folder: Path) -> tuple[dict[str, Any], Path]:
+    """The settings to train with, and where. `resume=` starts from that run's config, not from the defaults."""
     if tree.get("resume") is None:
-        return parse_config(tree), folder
+        return tree, folder
     folder = Path(str(tree["resume"])).expanduser()
     folder = folder.parent if folder.is_file() else folder
     saved = saved_config(folder)
     if saved is None:
         raise UserError(f"resume={folder}: there is no run in that folder")
-    return parse_config(overlay(saved, tree, overrides)), folder
+    return overlay(saved, tree, overrides), folder
 
 
 def overlay(saved: dict[str, Any], composed: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:

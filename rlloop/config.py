@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal
 
 from rlloop.errors import UserError
+from rlloop.recipes import AUTO, TINY, Sizes, fill
 from rlloop.schema import Range, dotted, parse
 
 Count = Annotated[int, Range(0)]
@@ -53,6 +54,7 @@ class ModelConfig:
     particles: Positive
     sample_noise: bool
     updates: Weight
+    taper: Count
     batch_size: Positive
     learning_rate: Rate
     weight_decay: Weight
@@ -61,6 +63,7 @@ class ModelConfig:
 @dataclass
 class ValueConfig:
     learned: bool
+    kind: Literal["state", "action"]
     hidden: Widths
     proposals: Count
     horizon: Annotated[int, Range(1, 1000)]
@@ -81,6 +84,7 @@ class ExploreConfig:
     warmup: Count
     correlation: Share
     bonus: Weight
+    noise: Weight
 
 
 @dataclass
@@ -140,15 +144,29 @@ class Config:
         return tree | {"resume": None}
 
 
-def parse_config(tree: dict[str, Any]) -> Config:
+def parse_config(tree: dict[str, Any], sizes: Sizes | None = None, kind: str | None = None) -> Config:
+    """Settings left at `auto` follow the env's `sizes`, once those are known. `kind` is that of a run under way."""
     if isinstance(tree.get("env"), dict) and "env" in tree["env"]:
         raise UserError("the env preset's keys landed under env: make its file's first line `# @package _global_`")
-    config: Config = parse(Config, tree)
+    config: Config = parse(Config, fill(tree, kind or "state"))
+    if sizes is not None:
+        if config.value.kind == "action" and config.value.learned and not sizes.actions:
+            raise UserError(
+                "value.kind=action needs Box actions, since it follows their gradient: use value.kind=state"
+            )
+        chosen = config.value.kind if kind or tree["value"]["kind"] != AUTO else _best_kind(config, sizes)
+        config = parse(Config, fill(tree, chosen if config.value.learned else "state", sizes, config.env.action_repeat))
     if config.value.learned and config.discount == 1:
         raise UserError("discount must be below 1 with value=learned: lower it, or set value=none")
     if (config.env.action_low is None) != (config.env.action_high is None):
         raise UserError("env.action_low and env.action_high go together: give both")
     return config
+
+
+def _best_kind(config: Config, sizes: Sizes) -> str:
+    """A value of actions has no guard against leaving a dataset, and a user's planner expects whole actions."""
+    suits = config.dataset is None and config.planner._target_ in PLANNERS
+    return "action" if suits and sizes.actions and sum(sizes) > TINY else "state"
 
 
 def under(key: str, sections: tuple[str, ...]) -> bool:

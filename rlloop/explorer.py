@@ -7,14 +7,18 @@ import numpy as np
 import torch
 
 from rlloop.agent import Agent, Decision
+from rlloop.envs.actions import make_actions
 from rlloop.seeding import derive_seed
 
 
 class Explorer:
-    """Correlated noise during the warm-up, then planning with a bonus for the members' disagreement."""
+    """Correlated noise during the warm-up; then planning, with a bonus for the members' disagreement, plus noise."""
 
-    def __init__(self, agent: Agent, num_envs: int, seed: int, correlation: float, bonus: float) -> None:
+    def __init__(
+        self, agent: Agent, num_envs: int, seed: int, correlation: float, bonus: float, noise: float = 0.0
+    ) -> None:
         self._agent, self._seed, self._correlation, self.bonus = agent, seed, correlation, bonus
+        self._std, self._actions = noise, make_actions(agent.imagination.actions.space, torch.device("cpu"))
         self._plan = agent.planner.init(num_envs)
         self._noise = self._next_noise = torch.zeros(num_envs, agent.imagination.actions.size)
         self._decisions = 0
@@ -23,12 +27,18 @@ class Explorer:
         """obs[B,O], first[B]. Nothing changes until `commit`, so a step that fails can be taken again."""
         seed = derive_seed(self._seed, "act", self._decisions)
         if not warming_up:
-            return self._agent.act(obs, first, self._plan, seed, self.bonus)
+            decision = self._agent.act(obs, first, self._plan, seed, self.bonus)
+            return decision._replace(values=self._shaken(decision.values, seed)) if self._std else decision
         fresh = torch.randn(self._noise.shape, generator=torch.Generator().manual_seed(seed))
         moved = self._correlation * self._noise + math.sqrt(1 - self._correlation**2) * fresh
         self._next_noise = torch.where(torch.from_numpy(first)[:, None], fresh, moved)
         values = self._agent.imagination.actions.decode(self._next_noise.to(self._agent.device))
         return Decision(values.cpu().numpy(), self._plan, {})
+
+    def _shaken(self, values: np.ndarray, seed: int) -> np.ndarray:
+        """values[B,V] plus noise on the planner's scale."""
+        actions, noise = self._actions, np.random.default_rng(seed).standard_normal(self._noise.shape, np.float32)
+        return actions.decode(actions.encode(torch.from_numpy(values)) + torch.from_numpy(self._std * noise)).numpy()
 
     def commit(self, decision: Decision) -> None:
         self._plan, self._noise = decision.plan, self._next_noise

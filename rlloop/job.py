@@ -27,8 +27,8 @@ def job(composed: DictConfig) -> float | None:
     hydra = HydraConfig.get()
     made = Path(hydra.runtime.output_dir)
     try:
-        config, path = resolve(to_plain(composed), hydra.overrides.task, made)
-        _, summary = train(config, path)
+        tree, path = resolve(to_plain(composed), hydra.overrides.task, made)
+        _, summary = train(tree, path)
     except Exception as error:
         if hydra.mode != RunMode.MULTIRUN:
             raise JobFailed from error

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlloop.data.buffer import ReplayBuffer
+from rlloop.models.actor_critic import ActorCritic
 from rlloop.models.ensemble_learner import EnsembleLearner
 from rlloop.models.value_learner import ValueLearner
 from rlloop.protocols import Metrics
@@ -20,11 +21,12 @@ class Learning:
         self,
         buffer: ReplayBuffer,
         model: EnsembleLearner,
-        value: ValueLearner | None,
+        value: ValueLearner | ActorCritic | None,
         device: torch.device,
         seed: int,
         *,
         every: int,
+        taper: int,
         model_updates: float,
         value_updates: float,
         offline_updates: int,
@@ -33,7 +35,7 @@ class Learning:
     ) -> None:
         self._buffer, self._model, self._value, self._seed = buffer, model, value, seed
         self._every, self._model_updates, self._value_updates = every, model_updates, value_updates
-        self._holdout, self._penalty = holdout, penalty
+        self._taper, self._holdout, self._penalty = taper, holdout, penalty
         self._rng = torch.Generator(device)
         self._split: tuple[Tensor, Tensor] | None = None
         self.offline_rounds = -(-offline_updates // OFFLINE_ROUND)
@@ -51,7 +53,9 @@ class Learning:
         metrics = self._model.score(self._buffer, rows) if self.rounds else {}
         self._model.observe(self._buffer, rows)
         self._seen += new
-        return metrics | self._train(new * self._model_updates, new * self._value_updates)
+        # Early rows are most of what is known, and later ones change little.
+        share = min(1.0, self._taper / self._seen) ** 0.5 if self._taper else 1
+        return metrics | self._train(new * self._model_updates * share, new * self._value_updates)
 
     def offline_round(self) -> Metrics:
         """Trains on a dataset less some whole episodes. They are scored after 4/5 of the rounds, then join in."""

@@ -17,7 +17,7 @@ from rlloop._started import STARTED
 from rlloop.backends import build_fastest
 from rlloop.build import Parts
 from rlloop.collector import Collector
-from rlloop.config import MAY_CHANGE, Config, fixed_differences
+from rlloop.config import MAY_CHANGE, Config, fixed_differences, parse_config
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.datasets import import_dataset
 from rlloop.envs.spaces import describe, observation_size, rebuild
@@ -28,6 +28,7 @@ from rlloop.learning import Learning
 from rlloop.loop import Loop, Progress
 from rlloop.machine import check_memory, find_device, using_threads
 from rlloop.protocols import Metrics
+from rlloop.recipes import Sizes
 from rlloop.run import checkpoint, folder
 from rlloop.run.logs import Logs
 from rlloop.run.signals import Signals
@@ -36,21 +37,24 @@ from rlloop.state import restore
 from rlloop.task import EnvFunction, Task, open_task
 
 
-def train(config: Config, path: Path, env_function: EnvFunction | None = None) -> tuple[Parts, dict[str, Any]]:
-    """Gives the trained agent and the run's summary."""
+def train(tree: dict[str, Any], path: Path, env_function: EnvFunction | None = None) -> tuple[Parts, dict[str, Any]]:
+    """From composed settings to the trained agent and the run's summary."""
+    config = parse_config(tree)
     find_device(config.device)
     if not config.steps and not config.dataset:
         raise UserError("steps=0 leaves nothing to learn from: raise steps, or give a dataset")
     with using_threads(config.threads), folder.locked(path), ExitStack() as stack:
         earlier = folder.saved_config(path)
+        saved = checkpoint.read(path) if (path / checkpoint.NAME).exists() else None
+        task = open_task(config, env_function, [rebuild(space) for space in saved["spaces"]] if saved else None)
+        sizes = Sizes.of(task.observation_space, task.action_space)
+        config = parse_config(tree, sizes, earlier["value"]["kind"] if earlier else None)
         if earlier is not None and (differences := fixed_differences(earlier, config.plain())):
             raise UserError(
                 f"{path} holds a different run: {'; '.join(differences[:3])}. Only {', '.join(MAY_CHANGE[:-1])} "
                 "may change; start a new run in another hydra.run.dir"
             )
-        saved = checkpoint.read(path) if (path / checkpoint.NAME).exists() else None
-        spaces = [rebuild(space) for space in saved["spaces"]] if saved else None
-        run = _Run(config, path, open_task(config, env_function, spaces), saved, stack)
+        run = _Run(config, path, task, saved, stack)
         with run.loop.signals:
             run.loop.run(config.steps)
         return run.parts, run.summary()
@@ -66,7 +70,10 @@ class _Run:
         collector = None
         if task.make is not None:
             collector = stack.enter_context(closing(Collector(task.make, config.num_envs, buffer, config.seed)))
-        explorer = Explorer(parts.agent, config.num_envs, config.seed, config.explore.correlation, config.explore.bonus)
+        explore = config.explore
+        explorer = Explorer(
+            parts.agent, config.num_envs, config.seed, explore.correlation, explore.bonus, explore.noise
+        )
         parts.rehearse(np.tile(task.first_obs, (config.num_envs, 1)), explorer.bonus)
         compile_seconds = time.perf_counter() - began
         learning = Learning(
@@ -75,6 +82,7 @@ class _Run:
             parts.agent.device,
             config.seed,
             every=config.learn.every,
+            taper=config.model.taper,
             model_updates=config.model.updates,
             value_updates=config.value.updates,
             offline_updates=config.offline.updates if config.dataset else 0,

@@ -10,7 +10,7 @@ from rlloop.models.ensemble import log_std
 from rlloop.models.ensemble_learner import loss_and_gradient
 from rlloop.models.mlp import MLP, Trainer
 from rlloop.models.moments import Moments
-from rlloop.models.value_learner import window_targets
+from rlloop.models.windows import window_targets
 
 CPU = torch.device("cpu")
 

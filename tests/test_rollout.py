@@ -45,7 +45,7 @@ def test_threads_change_nothing():
 def test_the_kernel_on_avx2():
     script = """
 import test_rollout
-from rlloop.rollout.simd import TILE
+from rlloop.kernels.simd import TILE
 assert TILE == 16
 for seed in range(8):
     test_rollout.test_fast_rollouts_equal_the_reference(seed, "fused")

@@ -1,4 +1,4 @@
 # @package _global_
-# Any Gymnasium env, with the untuned defaults of config.yaml.
+# Any Gymnasium env, with the defaults that suit its spaces.
 env:
   id: null

@@ -30,10 +30,11 @@ class Ensemble:
         hidden: Sequence[int],
         device: torch.device,
         rng: Generator,
+        network: type[MLP] = MLP,
     ) -> None:
         self.members, self.state_size = members, state_size
         targets = state_size + 2
-        self.net = MLP(members, [state_size + action_size, *hidden, 2 * targets + 1], device, rng)
+        self.net = network(members, [state_size + action_size, *hidden, 2 * targets + 1], device, rng)
         self.net.layers[-1][1][:, targets] = -4.0  # ends are rare
         self.net.layers[-1][1][:, targets + 1 :] = 1.0  # start unsure
         self.inputs, self.targets = Moments(state_size, device), Moments(targets, device)

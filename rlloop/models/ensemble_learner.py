@@ -9,7 +9,7 @@ from rlloop.capture import Compiler, eager
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.envs.actions import Actions
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
-from rlloop.models.mlp import Tape, Trainer, falling_rates
+from rlloop.models.mlp import Tape, falling_rates
 from rlloop.protocols import Metrics
 from rlloop.state import nest
 
@@ -30,7 +30,7 @@ class EnsembleLearner:
         self._model, self._actions = model, actions
         self._batch_size, self._learning_rate = batch_size, learning_rate
         self._device = model.net.params.device
-        self._trainer = Trainer(model.net, weight_decay)
+        self._trainer = model.net.trainer(weight_decay)
         self.step = compiler(self._step, [model.net.params, *self.tensors().values()])
 
     def tensors(self) -> dict[str, Tensor]:

@@ -6,18 +6,24 @@ backward pass is written out because at these sizes autograd's bookkeeping costs
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
 from torch.nn.functional import silu
 
-Tape = list[tuple[Tensor, Tensor]]  # each layer's input and its output before the activation
+Tape = list[Any]  # what a forward pass keeps for the backward one
 
 
 class MLP:
-    def __init__(self, members: int, sizes: Sequence[int], device: torch.device, rng: Generator) -> None:
-        """`rng` is a CPU generator, so that a seed gives the same weights on every device."""
-        self.members, self.sizes = members, list(sizes)
+    def __init__(
+        self, members: int, sizes: Sequence[int], device: torch.device, rng: Generator, norm: bool = False
+    ) -> None:
+        """`rng` is a CPU generator, so that a seed gives the same weights on every device.
+
+        With `norm`, each hidden layer is scaled to a root mean square of 1, which bounds the outputs far from the data.
+        """
+        self.members, self.sizes, self.norm = members, list(sizes), norm
         params = torch.zeros(members * sum((n_in + 1) * n_out for n_in, n_out in pairwise(sizes)))
         layers = self.split(params)
         for weight, bias in layers[:-1]:
@@ -38,11 +44,39 @@ class MLP:
         """x[E,in,M] or [in,M] -> [E,out,M]"""
         x = x.expand(self.members, -1, -1)
         for i, (weight, bias) in enumerate(self.layers):
-            out = torch.baddbmm(bias, weight, x)
+            out, last, factor = torch.baddbmm(bias, weight, x), i == len(self.layers) - 1, None
+            if self.norm and not last:
+                factor = (out * out).sum(1, keepdim=True).div_(out.shape[1]).add_(1e-5).rsqrt_()
+                out.mul_(factor)
             if tape is not None:
-                tape.append((x, out))
-            x = out if i == len(self.layers) - 1 else silu(out, inplace=tape is None)
+                tape.append((x, out, factor))
+            x = out if last else silu(out, inplace=tape is None)
         return x
+
+    def back(self, tape: Tape, i: int, grad: Tensor) -> Tensor:
+        """The gradient at layer i's sums, grad[E,out,M] -> that at the previous layer's, or at the input."""
+        grad = torch.bmm(self.layers[i][0].mT, grad)
+        if not i:
+            return grad
+        _, out, factor = tape[i - 1]
+        grad = torch.ops.aten.silu_backward(grad, out)
+        if factor is not None:
+            grad.addcmul_(out, (grad * out).sum(1, keepdim=True), value=-1 / out.shape[1]).mul_(factor)
+        return grad
+
+    def input_gradient(self, tape: Tape, grad: Tensor) -> Tensor:
+        """The gradient at the output, grad[E,out,M] -> that at the input, [E,in,M]."""
+        for i in reversed(range(len(tape))):
+            grad = self.back(tape, i, grad)
+        return grad
+
+    def copy(self) -> "MLP":
+        other = type(self)(self.members, self.sizes, self.params.device, Generator(), self.norm)
+        other.params.copy_(self.params)
+        return other
+
+    def trainer(self, weight_decay: float) -> "Trainer":
+        return Trainer(self, weight_decay)
 
 
 class Trainer:
@@ -66,7 +100,7 @@ class Trainer:
             torch.bmm(grad, tape[i][0].mT, out=weight_grad)
             torch.sum(grad, 2, keepdim=True, out=bias_grad)
             if i:
-                grad = torch.ops.aten.silu_backward(torch.bmm(self._net.layers[i][0].mT, grad), tape[i - 1][1])
+                grad = self._net.back(tape, i, grad)
 
     def step(self, learning_rate: Tensor) -> None:
         # Plain averages over the first steps stand in for Adam's bias correction.

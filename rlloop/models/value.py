@@ -11,13 +11,18 @@ from rlloop.models.mlp import MLP
 
 
 class Value:
-    """Two critics and a deterministic policy, on the ensemble's normalised states."""
+    """Two critics and a deterministic policy, on the ensemble's normalised states.
 
-    def __init__(self, model: Ensemble, action_size: int, hidden: Sequence[int], rng: Generator) -> None:
-        device = model.net.params.device
-        self.normalise = model.normalise
-        self.critics = MLP(2, [model.state_size, *hidden, 1], device, rng)
-        self.prior = MLP(1, [model.state_size, *hidden, action_size], device, rng)
+    With `of_actions`, the critics also take an action, and a state's value is that of the prior's action there.
+    """
+
+    def __init__(
+        self, model: Ensemble, action_size: int, hidden: Sequence[int], rng: Generator, of_actions: bool = False
+    ) -> None:
+        device, network = model.net.params.device, type(model.net)
+        self.normalise, self.of_actions = model.normalise, of_actions
+        self.critics = network(2, [model.state_size + of_actions * action_size, *hidden, 1], device, rng, of_actions)
+        self.prior = network(1, [model.state_size, *hidden, action_size], device, rng)
         self._units = torch.tensor([0.0, 0.0, math.inf, -math.inf], device=device)
         # A value is centre + scale * output, within the range [low, high] that real rewards allow.
         self.centre, self.scale, self.low, self.high = self._units
@@ -27,9 +32,15 @@ class Value:
 
     def __call__(self, z: Tensor) -> Tensor:
         """z[*,Z] -> [*]. The lower critic counts, since the planner seeks out overestimates."""
-        outputs = self.critics(self.normalise(z).flatten(0, -2).T)
+        inputs = self.normalise(z).flatten(0, -2).T
+        if self.of_actions:
+            inputs = torch.cat([inputs, self.prior(inputs)[0].clamp_(-1, 1)])
+        return self.read(self.critics(inputs)).view(z.shape[:-1])
+
+    def read(self, outputs: Tensor) -> Tensor:
+        """Critics' outputs[2,1,M] -> values[M]"""
         value = torch.addcmul(self.centre, torch.minimum(*outputs[:, 0]), self.scale)
-        return value.clamp(self.low, self.high).where(self.low <= self.high, 0.0).view(z.shape[:-1])
+        return value.clamp(self.low, self.high).where(self.low <= self.high, 0.0)
 
     def ceiling(self) -> Tensor:
         """Values above this are too near the best possible to tell apart, and a planner would chase their errors."""
@@ -38,6 +49,28 @@ class Value:
     def act(self, z: Tensor) -> Tensor:
         """z[*,Z] -> [*,A], before snapping."""
         return self.prior(self.normalise(z).flatten(0, -2).T)[0].T.unflatten(0, z.shape[:-1])
+
+    def widen_range(self, rewards: Tensor, dones: Tensor, discount: float) -> None:
+        """Any return is a weighted mean of the rewards' worth if paid for ever, and of an end's reward."""
+        going = 1 - dones
+        worth = rewards / (1 - going * discount)
+        usual = (worth * going).sum() / going.sum().clamp_min(1)
+        self.centre.copy_(self.centre.where(self.low <= self.high, usual))
+        self.low.clamp_(max=worth.min())
+        self.high.clamp_(min=worth.max())
+
+    def rescale(self, targets: Tensor, *copies: MLP, steps: int = 1) -> None:
+        """Keep the targets near unit size in any units, without changing the critics' values or `copies`' (PopArt)."""
+        rate = 0.01 * steps
+        centre = self.centre.lerp(targets.mean(), rate)
+        variance = self.scale.square().lerp((targets - centre).square().mean(), rate)
+        scale = variance.sqrt().clamp_min(1e-6 * centre.abs() + 1e-15)
+        for net in (self.critics, *copies):
+            weight, bias = net.layers[-1]
+            weight.mul_(self.scale / scale)
+            bias.mul_(self.scale).add_(self.centre - centre).div_(scale)
+        self.centre.copy_(centre)
+        self.scale.copy_(scale)
 
 
 def pushes(shape: tuple[int, ...], rng: Generator, device: torch.device) -> Tensor:

@@ -5,13 +5,12 @@ from torch import Generator, Tensor
 
 from rlloop.capture import Compiler, eager
 from rlloop.data.buffer import ReplayBuffer
-from rlloop.models.ensemble_learner import draw
 from rlloop.models.mlp import MLP, Tape, Trainer, falling_rates
 from rlloop.models.value import Value, pushes
+from rlloop.models.windows import mean_losses, window_batches, window_targets
 from rlloop.protocols import Imagines, Metrics
 from rlloop.state import nest
 
-_CHUNK = 32  # steps whose windows are gathered at once
 _FADE = 0.7  # of a push, at each imagined step
 _FAR = 10  # standard deviations from the data, past which an imagined state is not trained on
 
@@ -45,16 +44,9 @@ class ValueLearner:
     def update(
         self, buffer: ReplayBuffer, rng: Generator, steps: int, pool: Tensor | None = None, curiosity: float = 0.0
     ) -> Metrics:
-        total = torch.zeros(2, device=self._device)
-        for rates in falling_rates(self._learning_rate, steps, self._device).split(_CHUNK):
-            count = len(rates)
-            starts = draw(buffer if pool is None else pool, (count * self._batch_size,), rng)
-            windows = buffer._windows(starts, self._horizon)
-            columns = [x.to(self._device).unflatten(0, (count, -1)) for x in windows]
-            for window in zip(*columns, rates, strict=True):
-                total += self.step(*window, rng, curiosity)[0]
-        value_loss, prior_loss = (total / steps).tolist()
-        return {"value/loss": value_loss, "value/prior_loss": prior_loss}
+        rates = falling_rates(self._learning_rate, steps, self._device)
+        batches = window_batches(buffer, pool, rates, self._batch_size, self._horizon, rng, group=1)
+        return mean_losses(self.step(*batch, rng, curiosity)[0] for batch in batches)
 
     def _step(
         self,
@@ -72,7 +64,7 @@ class ValueLearner:
         value, imagination = self._value, self._imagination
         rewards, dones = imagination.relabel(states, actions, next_states, rewards, dones)
         rewards = rewards + dones * imagination.terminal_reward
-        self._widen_range(rewards, dones)
+        value.widen_range(rewards, dones, imagination.discount)
         real = window_targets(rewards, value(next_states)[..., None], dones, mask, imagination.discount)[:, 0]
 
         # Half the rollouts go on from where earlier ones ended: the planner asks about such states, not only real ones.
@@ -84,7 +76,7 @@ class ValueLearner:
         targets[:half] = torch.where(imagined_start, imagined[:half], targets[:half])
         targets = targets.clamp(value.low, value.high)
 
-        self._rescale(targets)
+        value.rescale(targets)
         inputs = value.normalise(z).T
         losses = [
             self._regress(value.critics, self._critics, inputs, (targets - value.centre) / value.scale, rate),
@@ -114,40 +106,3 @@ class ValueLearner:
         trainer.backward(tape, miss)
         trainer.step(rate)
         return miss.square().mean()
-
-    def _widen_range(self, rewards: Tensor, dones: Tensor) -> None:
-        """Any return is a weighted mean of the rewards' worth if paid for ever, and of an end's reward."""
-        value = self._value
-        going = 1 - dones
-        worth = rewards / (1 - going * self._imagination.discount)
-        usual = (worth * going).sum() / going.sum().clamp_min(1)
-        value.centre.copy_(value.centre.where(value.low <= value.high, usual))
-        value.low.clamp_(max=worth.min())
-        value.high.clamp_(min=worth.max())
-
-    def _rescale(self, targets: Tensor) -> None:
-        """Keep the targets near unit size in any units, without changing the critics' values (PopArt)."""
-        value = self._value
-        centre = value.centre.lerp(targets.mean(), 0.01)
-        variance = value.scale.square().lerp((targets - centre).square().mean(), 0.01)
-        scale = variance.sqrt().clamp_min(1e-6 * centre.abs() + 1e-15)
-        weight, bias = value.critics.layers[-1]
-        weight.mul_(value.scale / scale)
-        bias.mul_(value.scale).add_(value.centre - centre).div_(scale)
-        value.centre.copy_(centre)
-        value.scale.copy_(scale)
-
-
-def window_targets(rewards: Tensor, next_values: Tensor, dones: Tensor, mask: Tensor, discount: float) -> Tensor:
-    """All [B,L,1] -> [B,1]: the return of each window, bootstrapped at its last real step unless it terminated.
-
-    So a truncation, which ends a window without setting `dones`, keeps its bootstrap.
-    """
-    if not rewards.shape == next_values.shape == dones.shape == mask.shape:
-        shapes = [tuple(x.shape) for x in (rewards, next_values, dones, mask)]
-        raise ValueError(f"rewards, next_values, dones and mask must have one shape, not {shapes}")
-    target = rewards[:, -1] + discount * next_values[:, -1].where(dones[:, -1] == 0, 0.0)
-    for t in reversed(range(rewards.shape[1] - 1)):
-        later = target.where(mask[:, t + 1], next_values[:, t])
-        target = rewards[:, t] + discount * later.where(dones[:, t] == 0, 0.0)
-    return target

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from rlloop.envs.actions import Actions
+from rlloop.kernels.rollout import unroll, unroll_threaded
+from rlloop.kernels.simd import TILE
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
 from rlloop.models.value import Value
 from rlloop.protocols import Trajectories
-from rlloop.rollout.kernel import unroll, unroll_threaded
-from rlloop.rollout.simd import TILE
 
 _NO_NOISE = np.zeros((0, 1, 1, 1, 1), np.float32)
 

@@ -11,7 +11,7 @@ from rlloop.errors import UserError
 from rlloop.run.files import replacing
 
 NAME = "checkpoint.pt"
-VERSION = 1
+VERSION = 2
 
 
 def write(folder: Path, contents: dict[str, Any]) -> None:
@@ -33,4 +33,10 @@ def read(path: Path, lazy: bool = False) -> dict[str, Any]:
         raise UserError(f"{path} is not an rlloop checkpoint")
     if contents["version"] > VERSION:
         raise UserError(f"{path} has format {contents['version']}, and this rlloop reads up to {VERSION}: upgrade it")
-    return contents
+    return contents | {"config": upgrade(contents["config"])} if "config" in contents else contents
+
+
+def upgrade(config: dict[str, Any]) -> dict[str, Any]:
+    """A saved config, with the keys that format 2 added set so that a run of format 1 goes on as it began."""
+    added = {"value": {"kind": "state"}, "model": {"taper": 0}, "explore": {"noise": 0.0}}
+    return config | {section: keys | config.get(section, {}) for section, keys in added.items()}

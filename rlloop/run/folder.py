@@ -51,7 +51,7 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder / CONFIG} is missing or damaged") from error
     if not isinstance(config, dict) or not {"env", "planner", "seed", "steps"} <= config.keys():
         raise UserError(f"{folder / CONFIG} is not the config of an rlloop run")
-    return config
+    return checkpoint.upgrade(config)
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:

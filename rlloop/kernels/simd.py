@@ -1,13 +1,15 @@
 """A vector of TILE floats for Numba. It is an LLVM vector type, so LLVM picks the instructions.
 
-Numba's cache watches only the file of the function that it compiles: after editing this one, touch kernel.py.
+Numba's cache watches only the file of the function that it compiles: after editing this one, touch the other kernels.
 """
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 from llvmlite import ir
 from numba import config, njit, types
 from numba.core import cgutils
@@ -61,9 +63,12 @@ def _splat(builder: Any, scalar: Any) -> Any:
     return builder.shuffle_vector(first, first, _INTS(None))
 
 
-def _fma(builder: Any, *args: Any) -> Any:
-    kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{TILE}f32"), args)
+def _call(name: str, builder: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(_FLOATS, [_FLOATS] * len(args))
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{TILE}f32"), args)
+
+
+_fma = partial(_call, "fmuladd")
 
 
 @intrinsic
@@ -103,13 +108,17 @@ def _lanewise(arity: int, emit: Callable[..., Any]) -> Any:
     return intrinsic(signatures[arity])
 
 
-fma = _lanewise(3, _fma)
+fma, sqrt = _lanewise(3, _fma), _lanewise(1, partial(_call, "sqrt"))
 # if_greater(a, b, x, y) is x where a > b, and y elsewhere.
 if_greater = _lanewise(4, lambda builder, a, b, x, y: builder.select(builder.fcmp_ordered(">", a, b), x, y))
 # The float whose exponent field is the low byte of `n`.
 _from_exponent = _lanewise(
     1, lambda builder, n: builder.bitcast(builder.shl(builder.bitcast(n, _INTS), _INTS([23] * TILE)), _FLOATS)
 )
+# The lanes of a and b in turn: those of their first halves, and those of their second.
+_ZIPPED = [lane + TILE * which for lane in range(TILE) for which in (0, 1)]
+zip_low = _lanewise(2, lambda builder, a, b: builder.shuffle_vector(a, b, _INTS(_ZIPPED[:TILE])))
+zip_high = _lanewise(2, lambda builder, a, b: builder.shuffle_vector(a, b, _INTS(_ZIPPED[TILE:])))
 
 
 def _define(symbol: Any, instruction: str) -> None:
@@ -123,35 +132,60 @@ _define(operator.mul, "fmul")
 _define(operator.truediv, "fdiv")
 
 
+def _sums(builder: Any, rows: list, step: Any, tile: Any, length: Any, starts: list) -> list:
+    """For each row of scalars, `step` apart: its start, plus its products with the vectors of tile[length,TILE]."""
+    sums = [cgutils.alloca_once_value(builder, start) for start in starts]
+    vectors = builder.bitcast(tile, _FLOATS.as_pointer())
+    with cgutils.for_range(builder, length) as loop:
+        value = builder.load(builder.gep(vectors, [loop.index]), align=4)
+        for row, total in zip(rows, sums, strict=True):
+            factor = _splat(builder, builder.load(builder.gep(row, [builder.mul(loop.index, step)])))
+            builder.store(_fma(builder, factor, value, builder.load(total)), total)
+    return [builder.load(total) for total in sums]
+
+
+def _up_to(builder: Any, count: int, last: Any) -> list:
+    """0, 1, ..., with those past `last` repeating it, so that a width need not be a multiple of `count`."""
+    return [builder.select(builder.icmp_signed("<", j, last), j, last) for j in map(last.type, range(count))]
+
+
 def _dots(count: int) -> Any:
     block = types.UniTuple(_vector, count)
 
     @intrinsic
     def dot(typing: Any, params: Any, weight: Any, bias: Any, last: Any, x: Any, inputs: Any) -> Any:
-        """`count` neurons' sums over x[inputs,TILE]. Their rows of weights start at params[weight].
-
-        Neurons past number `last` repeat it, so a layer's width need not be a multiple of `count`.
-        """
+        """`count` neurons' sums over x[inputs,TILE], up to number `last`. Their weights start at params[weight]."""
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             flat, weight, bias, last, tile, inputs = args
-            rows, sums = [], []
-            for j in map(last.type, range(count)):
-                j = builder.select(builder.icmp_signed("<", j, last), j, last)
-                rows.append(_address(context, builder, params, flat, builder.add(weight, builder.mul(j, inputs))))
-                start = builder.load(_address(context, builder, params, flat, builder.add(bias, j)))
-                sums.append(cgutils.alloca_once_value(builder, _splat(builder, start)))
-            vectors = builder.bitcast(_address(context, builder, x, tile, last.type(0)), _FLOATS.as_pointer())
-            with cgutils.for_range(builder, inputs) as loop:
-                value = builder.load(builder.gep(vectors, [loop.index]), align=4)
-                for row, total in zip(rows, sums, strict=True):
-                    factor = _splat(builder, builder.load(builder.gep(row, [loop.index])))
-                    builder.store(_fma(builder, factor, value, builder.load(total)), total)
-            return context.make_tuple(builder, block, [builder.load(total) for total in sums])
+            first, neurons = _address(context, builder, params, flat, weight), _up_to(builder, count, last)
+            biases = _address(context, builder, params, flat, bias)
+            rows = [builder.gep(first, [builder.mul(j, inputs)]) for j in neurons]
+            starts = [_splat(builder, builder.load(builder.gep(biases, [j]))) for j in neurons]
+            tile = _address(context, builder, x, tile, last.type(0))
+            return context.make_tuple(builder, block, _sums(builder, rows, last.type(1), tile, inputs, starts))
 
         return block(params, types.intp, types.intp, types.intp, x, types.intp), emit
 
     return dot
+
+
+@intrinsic
+def product_block(typing: Any, a: Any, at: Any, steps: Any, last: Any, x: Any, x_at: Any, length: Any) -> Any:
+    """BLOCK rows, up to number `last`, of a matrix times the tile [length,TILE] at x[x_at].
+
+    The matrix's entry (j, k) is a[at + j * steps[0] + k * steps[1]].
+    """
+    block = types.UniTuple(_vector, BLOCK)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flat, at, steps, last, tile, x_at, length = args
+        down, across = cgutils.unpack_tuple(builder, steps)
+        first, tile = _address(context, builder, a, flat, at), _address(context, builder, x, tile, x_at)
+        rows = [builder.gep(first, [builder.mul(j, down)]) for j in _up_to(builder, BLOCK, last)]
+        return context.make_tuple(builder, block, _sums(builder, rows, across, tile, length, [_FLOATS(None)] * BLOCK))
+
+    return block(a, types.intp, types.UniTuple(types.intp, 2), types.intp, x, types.intp, types.intp), emit
 
 
 dot_block, dot_pair = _dots(BLOCK), _dots(2)
@@ -180,3 +214,11 @@ def exp(x: Any, sign: float, plus: float) -> Any:
 def gated(numerator: Any, x: Any) -> Any:
     """numerator * sigmoid(x)"""
     return numerator / exp(x, -1.0, 1.0)
+
+
+@njit(forceinline=True)
+def scratch(rows: int) -> np.ndarray:
+    """[rows,TILE], flat, starting on a cache line."""
+    raw = np.empty(rows * TILE + 16, np.float32)
+    skip = (-np.int64(raw.ctypes.data) // 4) % 16
+    return raw[skip : skip + rows * TILE]

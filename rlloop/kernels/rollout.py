@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit, prange
 
-from rlloop.rollout.simd import (
+from rlloop.kernels.simd import (
     BLOCK,
     TILE,
     clamp,
@@ -14,6 +14,7 @@ from rlloop.rollout.simd import (
     gated,
     if_greater,
     load,
+    scratch,
     splat,
     store,
 )
@@ -68,14 +69,6 @@ def _snap(x: Array, start: int, size: int, groups: Array) -> None:
         start += count
 
 
-@njit(forceinline=True)
-def _scratch(rows: int) -> Array:
-    """[rows,TILE], flat, starting on a cache line."""
-    raw = np.empty(rows * TILE + 16, np.float32)
-    skip = (-np.int64(raw.ctypes.data) // 4) % 16
-    return raw[skip : skip + rows * TILE]
-
-
 @njit(cache=True, nogil=True, error_model="numpy")
 def unroll(
     model: tuple, prior: tuple, z: Array, actions: Array, noise: Array, out: Array, part: int, parts: int
@@ -91,8 +84,8 @@ def unroll(
     members, _, features, stride = out.shape
     n_state, particles, noisy = z.shape[1], noise.shape[3], len(noise) > 0
     width = max(sizes.max(), prior_sizes.max()) + BLOCK
-    state, x, y, work = _scratch(n_state), _scratch(n_state + n_action), _scratch(width), _scratch(2 * width)
-    draws = _scratch(1)
+    state, x, y, work = scratch(n_state), scratch(n_state + n_action), scratch(width), scratch(2 * width)
+    draws = scratch(1)
     env, particle, candidate = np.empty((3, TILE), np.uint64)
     tiles = stride // TILE
 

@@ -1,0 +1,1 @@
+"""Numba kernels for the CPU. They take arrays, and know nothing of torch."""
