@@ -28,6 +28,11 @@ def rescaled(scale: float) -> str:
     return f"env=gym env.id=Pendulum-v1 env.wrappers=[{{_target_:experiments.envs.Rescaled,scale:{scale}}}]"
 
 
+def quarters(steps: int) -> tuple[int, ...]:
+    return tuple(range(steps // 4, steps + 1, steps // 4))
+
+
+REACHER_EASY = "env=gym env.id=shimmy:dm_control/reacher-easy-v0 env.action_repeat=2"
 UNMASKED = "termination=experiments.envs.never"
 SCALES = {"1e-3": 1e-3, "1e3": 1e3}
 SUITES = {
@@ -53,6 +58,12 @@ SUITES = {
         "plain": Trial("env=gym env.id=Pendulum-v1", (3000,)),
         **{name: Trial(rescaled(scale), (3000,)) for name, scale in SCALES.items()},
     },
+    "dmc_cartpole_swingup": {"cartpole-swingup": Trial("env=dmc_cartpole_swingup", quarters(50_000), 3, 10)},
+    "dmc_cheetah_run": {"cheetah-run": Trial("env=dmc_cheetah_run", quarters(100_000), 3, 10)},
+    "dmc_walker_walk": {"walker-walk": Trial("env=dmc_walker_walk", quarters(100_000), 3, 10)},
+    "hopper": {"Hopper-v5": Trial("env=hopper", quarters(100_000), 3, 10)},
+    "half_cheetah": {"HalfCheetah-v5": Trial("env=gym env.id=HalfCheetah-v5", quarters(100_000), 1, 10)},
+    "reacher_easy": {"reacher-easy": Trial(REACHER_EASY, quarters(100_000), 1, 10)},
     "offline": {"pendulum": Trial("env=pendulum dataset=LOG", (0,), 5)},
 }
 
