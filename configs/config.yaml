@@ -1,5 +1,5 @@
 # Every key and its default; docs/config.md explains them. The env preset comes last, so it wins.
-# Training settings at `auto` follow the env's spaces, as rlloop/recipes.py lays out.
+# ${oc.select:auto,X} reads as X, unless the recipe for a value of actions applies: see rlloop/recipes.py.
 defaults:
   - _self_
   - planner: cem
@@ -13,7 +13,7 @@ num_envs: 1
 device: auto
 backend: auto
 threads: 1
-discount: auto
+discount: ${oc.select:auto,0.99}
 terminal_reward: 0.0
 reward: null
 termination: null
@@ -29,29 +29,29 @@ env:
   action_high: null
 
 planner:
-  horizon: auto
+  horizon: ${oc.select:auto,20}
   population: 32
   iterations: 2
 
 model:
-  members: auto
-  hidden: auto
+  members: ${oc.select:auto,3}
+  hidden: ${oc.select:auto,[64,64]}
   particles: 1
-  sample_noise: auto
+  sample_noise: ${oc.select:auto,true}
   updates: 2.0
-  taper: auto
+  taper: ${oc.select:auto,0}
   batch_size: 128
-  learning_rate: auto
+  learning_rate: ${oc.select:auto,5e-3}
   weight_decay: 0.01
 
 value:
-  kind: auto
-  hidden: auto
+  kind: ${oc.select:auto,state}
+  hidden: ${oc.select:auto,[64,64]}
   proposals: 8
-  horizon: auto
+  horizon: ${oc.select:auto,5}
   candidates: 4
   real_weight: 0.1
-  updates: auto
+  updates: ${oc.select:auto,0.5}
   batch_size: 128
   learning_rate: 2e-3
 
@@ -59,10 +59,10 @@ learn:
   every: 50
 
 explore:
-  warmup: auto
-  correlation: auto
-  bonus: auto
-  noise: auto
+  warmup: ${oc.select:auto,200}
+  correlation: ${oc.select:auto,0.8}
+  bonus: ${oc.select:auto,1.0}
+  noise: ${oc.select:auto,0.0}
 
 offline:
   updates: 5000
@@ -74,7 +74,7 @@ buffer:
   device: ${device}
 
 eval:
-  every: auto
+  every: ${oc.select:auto,2000}
   episodes: 10
   max_steps: null
   seed: 1000

@@ -4,6 +4,8 @@ import copy
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
@@ -17,12 +19,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlloop.errors import UserError
+from rlloop.recipes import Unset
 from rlloop.run.folder import saved_config
 from rlloop.schema import dotted, unknown_key
 
 _PACKAGE = Path(__file__).resolve().parent
 CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _PATH_KEYS = ("resume", "dataset", "hydra.run.dir", "hydra.sweep.dir")
+_AUTO = "${oc.select:auto,"
 _BUDGET = ("horizon", "population", "iterations")
 
 
@@ -51,8 +55,16 @@ def compose(overrides: Sequence[str]) -> tuple[dict[str, Any], Path]:
 
 
 def to_plain(composed: DictConfig) -> dict[str, Any]:
+    """Marks the settings that are left to the recipe. One that another refers to is fixed, so that both agree."""
     with plain_errors():
-        return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+        tree = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+    written = dotted(cast(dict[str, Any], OmegaConf.to_container(composed)))
+    for key, value in written.items():
+        if str(value).startswith(_AUTO) and f"${{{key}}}" not in str(written):
+            *path, name = key.split(".")
+            section = reduce(getitem, path, tree)
+            section[name] = Unset(section[name])
+    return tree
 
 
 def resolve(tree: dict[str, Any], overrides: Sequence[str], folder: Path) -> tuple[dict[str, Any], Path]:

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal
 
 from rlloop.errors import UserError
-from rlloop.recipes import AUTO, TINY, Sizes, fill
+from rlloop.recipes import TINY, Sizes, action_recipe, fill
 from rlloop.schema import Range, dotted, parse
 
 Count = Annotated[int, Range(0)]
@@ -145,17 +145,17 @@ class Config:
 
 
 def parse_config(tree: dict[str, Any], sizes: Sizes | None = None, kind: str | None = None) -> Config:
-    """Settings left at `auto` follow the env's `sizes`, once those are known. `kind` is that of a run under way."""
+    """Settings left unset follow the env's `sizes`, once those are known. `kind` is that of a run under way."""
     if isinstance(tree.get("env"), dict) and "env" in tree["env"]:
         raise UserError("the env preset's keys landed under env: make its file's first line `# @package _global_`")
-    config: Config = parse(Config, fill(tree, kind or "state"))
+    config: Config = parse(Config, fill(tree, {}))
     if sizes is not None:
-        if config.value.kind == "action" and config.value.learned and not sizes.actions:
-            raise UserError(
-                "value.kind=action needs Box actions, since it follows their gradient: use value.kind=state"
-            )
-        chosen = config.value.kind if kind or tree["value"]["kind"] != AUTO else _best_kind(config, sizes)
-        config = parse(Config, fill(tree, chosen if config.value.learned else "state", sizes, config.env.action_repeat))
+        recipe: dict[str, Any] = {"value.kind": kind or _best_kind(config, sizes)}
+        if config.value.learned and fill(tree, recipe)["value"]["kind"] == "action":
+            if not sizes.actions:
+                raise UserError("value.kind=action follows the gradient of Box actions: use value.kind=state here")
+            recipe |= action_recipe(sizes, config.env.action_repeat)
+        config = parse(Config, fill(tree, recipe))
     if config.value.learned and config.discount == 1:
         raise UserError("discount must be below 1 with value=learned: lower it, or set value=none")
     if (config.env.action_low is None) != (config.env.action_high is None):
@@ -165,7 +165,7 @@ def parse_config(tree: dict[str, Any], sizes: Sizes | None = None, kind: str | N
 
 def _best_kind(config: Config, sizes: Sizes) -> str:
     """A value of actions has no guard against leaving a dataset, and a user's planner expects whole actions."""
-    suits = config.dataset is None and config.planner._target_ in PLANNERS
+    suits = config.value.learned and config.dataset is None and config.planner._target_ in PLANNERS
     return "action" if suits and sizes.actions and sum(sizes) > TINY else "state"
 
 

@@ -11,6 +11,7 @@ from helpers import ROOT, call
 
 from rlloop.composition import CONFIG_DIR, compose
 from rlloop.config import parse_config
+from rlloop.recipes import fill
 from rlloop.schema import dotted
 
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
@@ -37,7 +38,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_the_reference_lists_every_key_with_its_default():
     rows = re.findall(r"^\| `([\w.]+)` \| `([^`]+)` \|", (ROOT / "docs/config.md").read_text(), re.M)
     listed = {key: yaml.safe_load(default) for key, default in rows if "," not in default or "[" in default}
-    tree = compose(["env=gym"])[0]
+    tree = fill(compose(["env=gym"])[0], {})
     tree["planner"] = {key: tree["planner"][key] for key in ("horizon", "population", "iterations")}
     assert listed == dotted(tree) | {"env.kwargs": {}, "buffer.device": "${device}"}
 
