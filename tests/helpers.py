@@ -12,6 +12,7 @@ from rlloop import train
 from rlloop.build import build
 from rlloop.composition import compose
 from rlloop.config import parse_config
+from rlloop.recipes import Sizes
 from rlloop.run import checkpoint
 
 ROOT = Path(__file__).parent.parent
@@ -35,6 +36,7 @@ TINY = [
     "offline.updates=250",
 ]
 POINT = ["env=gym", "env.id=toys:Point-v0", *TINY]
+ACTIONS = "value.kind=action"
 
 
 def learn(env, folder, *overrides):
@@ -42,9 +44,10 @@ def learn(env, folder, *overrides):
 
 
 def make_parts(*overrides, backend="torch", states=3, action_space=None, device=None):
-    config = parse_config(compose(["env=gym", *TINY, *overrides])[0])
-    action_space = action_space or spaces.Box(-1, 1, (2,))
-    return build(config, spaces.Box(-9, 9, (states,)), action_space, backend, device=device)
+    """With a value of states, unless the overrides say otherwise."""
+    both = (spaces.Box(-9, 9, (states,)), action_space or spaces.Box(-1, 1, (2,)))
+    config = parse_config(compose(["env=gym", *TINY, *overrides])[0], Sizes.of(*both), "state")
+    return build(config, *both, backend, device=device)
 
 
 def scramble(parts, seed=0):

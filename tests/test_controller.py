@@ -152,7 +152,6 @@ def test_every_preset_composes_with_every_planner(preset, planner, tmp_path):
     overrides = [f"env={preset}", "steps=4", "explore.warmup=2", "learn.every=2", "eval.episodes=0", "device=cpu"]
     trained = rlloop.learn(None, [*overrides, f"planner={planner}", f"hydra.run.dir={tmp_path}"])
     swapped = rlloop.load(tmp_path, overrides=["planner=mppi" if planner == "cem" else "planner=cem"])
-    budget = rlloop.composition.compose(overrides)[0]["planner"]
     for controller in (trained, swapped):
-        assert controller._parts.config.planner.horizon == budget["horizon"]
+        assert controller._parts.config.planner.horizon == checkpoint.read(tmp_path)["config"]["planner"]["horizon"]
         assert controller.action_space.contains(controller.act(controller.observation_space.sample()))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import POINT, call, make_parts, refusal, scramble, training_state
+from helpers import ACTIONS, POINT, call, make_parts, refusal, scramble, training_state
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import rlloop
@@ -17,6 +17,7 @@ from rlloop.rollout.trimmed import TrimmedRollout
 
 PLANNERS = ["cem", "icem", "mppi", "random"]
 SPACES = [spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3])]
+KINDS = [*((space, "value.kind=state") for space in SPACES), (SPACES[0], ACTIONS)]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 META = torch.device("meta")
 
@@ -50,18 +51,18 @@ def test_replays_see_new_inputs_weights_and_noise(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("space", SPACES, ids=str)
+@pytest.mark.parametrize(("space", "kind"), KINDS, ids=str)
 @pytest.mark.parametrize("planner", PLANNERS)
-def test_the_captured_path_passes_its_check(planner, space, device):
-    parts = make_parts(f"planner={planner}", f"device={device}", action_space=space)
+def test_the_captured_path_passes_its_check(planner, space, kind, device):
+    parts = make_parts(f"planner={planner}", kind, f"device={device}", action_space=space)
     backends.verify_captured(parts.config, parts.observation_space, space)
 
 
-@pytest.mark.parametrize("planner", PLANNERS)
-def test_static_buffers_train_exactly_as_the_uncaptured_path(planner, monkeypatch):
+@pytest.mark.parametrize("choice", [*(f"planner={name}" for name in PLANNERS), f"{ACTIONS} value.updates=1.2"])
+def test_static_buffers_train_exactly_as_the_uncaptured_path(choice, monkeypatch):
     for backend in ("cuda_graph", "cuda_trimmed"):
         monkeypatch.setattr(backends, "_choose", lambda config, backend=backend: backend)
-        call(train, *POINT, f"planner={planner}", "eval.episodes=1", "eval.every=30", f"hydra.run.dir={backend}")
+        call(train, *POINT, *choice.split(), "eval.episodes=1", "eval.every=30", f"hydra.run.dir={backend}")
         assert backend_of(backend) == backend
     assert training_state("cuda_graph") == training_state("cuda_trimmed")
 
@@ -88,11 +89,11 @@ def test_a_failed_check_falls_back_or_is_an_error(fault, monkeypatch, captured_o
 
 
 @pytest.mark.parametrize("backend", ["torch", "cuda_trimmed"])
-@pytest.mark.parametrize("space", SPACES, ids=str)
+@pytest.mark.parametrize(("space", "kind"), KINDS, ids=str)
 @pytest.mark.parametrize("planner", PLANNERS)
-def test_a_decision_reads_nothing_on_the_host(planner, space, backend):
+def test_a_decision_reads_nothing_on_the_host(planner, space, kind, backend):
     """Meta tensors have no values, and fake ones also refuse to mix devices."""
-    agent = make_parts(f"planner={planner}", backend=backend, action_space=space, device=META).agent
+    agent = make_parts(f"planner={planner}", kind, backend=backend, action_space=space, device=META).agent
     with FakeTensorMode(allow_non_fake_inputs=True):
         outputs, plan = agent.decide(torch.zeros(2, 4, device=META), agent.planner.init(2), torch.Generator(), 1.0)
     assert outputs.device == plan.device == META and plan.shape == agent.planner.init(2).shape
@@ -110,6 +111,15 @@ def test_a_gradient_step_reads_nothing_on_the_host(space):
     assert loss.device == losses.device == META
 
 
+def test_nor_does_a_group_of_steps_on_a_value_of_actions():
+    parts = make_parts(ACTIONS, backend="cuda_trimmed", device=META)
+    value = parts.learners()[1]
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        window = [torch.zeros(32, 3, width, device=META) for width in (3, 2, 1, 3, 1, 1)]
+        (losses,) = value.step(*window[:5], window[5].bool(), torch.zeros(2, device=META), torch.Generator())
+    assert losses.device == META
+
+
 @pytest.mark.cuda
 def test_the_trimmed_rollout_on_a_gpu_equals_the_reference_on_a_cpu():
     fast, plain = scramble(make_parts("device=cuda", backend="cuda_trimmed")), scramble(make_parts())
@@ -121,7 +131,9 @@ def test_the_trimmed_rollout_on_a_gpu_equals_the_reference_on_a_cpu():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("where", ["device=cuda", "device=cuda:0 buffer.device=cpu", "device=cuda backend=torch"])
+@pytest.mark.parametrize(
+    "where", ["device=cuda", f"device=cuda {ACTIONS}", "device=cuda:0 buffer.device=cpu", "device=cuda backend=torch"]
+)
 def test_a_run_moves_between_devices(where):
     call(train, *POINT, "backend=fused", *where.split(), "eval.episodes=2", "hydra.run.dir=run")
     assert backend_of("run") == ("torch" if "torch" in where else "cuda_graph")
