@@ -35,6 +35,12 @@ class Explorer:
         values = self._agent.imagination.actions.decode(self._next_noise.to(self._agent.device))
         return Decision(values.cpu().numpy(), self._plan, {})
 
+    @property
+    def aimless(self) -> bool:
+        """With no bonus, and every step so far worth the same, a search around the prior would only idle."""
+        value = self._agent.imagination.value
+        return value is not None and value.of_actions and not self.bonus and bool(value.low == value.high)
+
     def _shaken(self, values: np.ndarray, seed: int) -> np.ndarray:
         """values[B,V] plus noise on the planner's scale."""
         actions, noise = self._actions, np.random.default_rng(seed).standard_normal(self._noise.shape, np.float32)

@@ -29,4 +29,5 @@ def import_module(module: str, key: str) -> None:
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise
-        raise UserError(f"{key}: there is no module {module}; install it, or run from its folder") from error
+        remedy = "install rlloop's dmc extra" if module == "shimmy" else "install it, or run from its folder"
+        raise UserError(f"{key}: there is no module {module}; {remedy}") from error

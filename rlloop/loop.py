@@ -74,7 +74,7 @@ class Loop:
     def _collect(self, collector: Collector) -> None:
         with self._saving_on_error():
             obs, first = collector.observe()
-            warming_up = self.buffer._added < self.warmup or not self.learning.rounds
+            warming_up = self.buffer._added < self.warmup or not self.learning.rounds or self.explorer.aimless
             began = time.perf_counter()
             decision = self.explorer.choose(obs, first, warming_up)
             latency = time.perf_counter() - began

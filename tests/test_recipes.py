@@ -1,12 +1,15 @@
 """Which recipe an env gets, and what the one with a value of actions learns."""
 
+import itertools
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 import yaml
 from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
 from helpers import ACTIONS, POINT, TINY, call, make_parts, refusal, training_state
 
 import rlloop
@@ -16,6 +19,7 @@ from rlloop.config import parse_config
 from rlloop.explorer import Explorer
 from rlloop.models.ensemble_learner import EnsembleLearner
 from rlloop.recipes import Sizes
+from rlloop.run import logs
 
 LEGS = Sizes(17, 6)
 
@@ -139,3 +143,14 @@ def test_the_models_updates_taper(monkeypatch):
     monkeypatch.setattr(EnsembleLearner, "update", lambda self, buffer, rng, steps, pool: counts.append(steps) or {})
     call(train, *POINT, "value=none", "model.updates=6", "model.taper=20", "steps=80")
     assert counts == [60, 60, 49, 42, 38, 35, 32, 30]
+
+
+@pytest.mark.parametrize(("bonus", "first_plan"), [(0, range(60, 81)), (1, [30])])
+def test_with_no_bonus_the_warm_up_lasts_until_a_reward_differs(bonus, first_plan):
+    steps = itertools.count(1)
+
+    def late():
+        return TransformReward(gym.make("toys:Point-v0"), lambda reward: float(next(steps) > 40))
+
+    rlloop.learn(late, [*TINY, ACTIONS, f"explore.bonus={bonus}", "steps=80", "hydra.run.dir=run"])
+    assert next(row["step"] for row in logs.read(Path("run")) if "planner/latency_ms" in row) in first_plan

@@ -42,13 +42,14 @@ def test_threads_change_nothing():
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")
-def test_the_kernel_on_avx2():
+def test_the_kernels_on_avx2():
     script = """
-import test_rollout
+import test_backprop, test_rollout
 from rlloop.kernels.simd import TILE
 assert TILE == 16
 for seed in range(8):
     test_rollout.test_fast_rollouts_equal_the_reference(seed, "fused")
+    test_backprop.test_outputs_and_gradients_equal_autograd(test_backprop.FusedMLP, seed)
 """
     result = spawn("-c", script, cwd=ROOT, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
     assert result.returncode == 0, result.stderr

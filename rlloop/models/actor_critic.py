@@ -15,7 +15,7 @@ from rlloop.state import nest
 _GROUP = 5  # gradient steps whose targets are worked out at once; the slow critics barely move in that time
 _FOLLOW = 0.01  # how far the slow critics move towards the critics for each step
 _SMOOTHING = 0.1  # noise on a target's action, so that a narrow false peak is not believed
-_HUBER = 0.2  # misses count in full up to this many standard deviations of the value
+_HUBER = 1.0  # misses count in full up to this many standard deviations of the value
 _IMITATION = 0.5  # the prior's pull towards the actions taken, against the mean size of the critics' slope
 
 
