@@ -10,6 +10,15 @@ from matplotlib.figure import Figure
 from experiments.common import HERE, read, scratch, train
 
 IMAGES = HERE.parent / "docs/images"
+# At 100,000 steps. docs/benchmarks.md names the sources.
+PUBLISHED = {
+    "dmc_cartpole_swingup": {"SimbaV2": 880, "TD-MPC2": 839},
+    "dmc_walker_walk": {"TD-MPC2": 969, "SAC": 708},
+    "dmc_cheetah_run": {"MR.Q": 648, "TD-MPC2": 519, "SAC": 310},
+    "hopper": {"MBPO": 3300, "SAC": 1103},
+    "half_cheetah": {"SAC": 6156},
+    "reacher_easy": {"SAC": 540},
+}
 
 
 def beside_sac() -> None:
@@ -42,6 +51,21 @@ def ablation() -> None:
     page.savefig(IMAGES / "ablation.png", dpi=100)
 
 
+def control() -> None:
+    page = Figure((9, 5), layout="constrained")
+    for axes, (suite, published) in zip(page.subplots(2, 3).flat, PUBLISHED.items(), strict=True):
+        for row in (rows := read(suite)):
+            steps, _, returns = np.array(row["curve"]).T
+            axes.plot(steps / 1000, returns, ".-", color="C0", alpha=0.7, linewidth=1)
+        for agent, score in published.items():
+            axes.plot(100, score, "d", color="C1")
+            axes.annotate(agent, (100, score), (5, 0), textcoords="offset points", va="center", fontsize=8)
+        axes.set(title=rows[0]["name"], xlim=(0, 135), xticks=range(0, 101, 25))
+        axes.set_ylim(bottom=0)
+    page.supxlabel("thousands of env steps")
+    page.savefig(IMAGES / "control.png", dpi=100)
+
+
 def default_run() -> None:
     with scratch() as path:
         train("env=pendulum steps=600", path)
@@ -55,3 +79,4 @@ if __name__ == "__main__":
     default_run()
     beside_sac()
     ablation()
+    control()
