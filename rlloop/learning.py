@@ -26,12 +26,12 @@ class Learning:
         seed: int,
         *,
         every: int,
-        taper: int,
         model_updates: float,
         value_updates: float,
         offline_updates: int,
         holdout: float,
         penalty: float,
+        taper: int = 0,
     ) -> None:
         self._buffer, self._model, self._value, self._seed = buffer, model, value, seed
         self._every, self._model_updates, self._value_updates = every, model_updates, value_updates

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-import yaml
+from omegaconf import OmegaConf
 
 from rlloop import UserError
 from rlloop.composition import CONFIG_DIR
@@ -73,7 +73,7 @@ def test_a_proposal_that_search_cannot_find_is_taken(kind):
 @every_planner
 def test_every_setting_matters_and_the_yaml_lists_it(kind):
     defaults = {k: p.default for k, p in inspect.signature(kind).parameters.items() if isinstance(p.default, float)}
-    listed = yaml.safe_load((CONFIG_DIR / "planner" / f"{NAMES[kind]}.yaml").read_text())
+    listed = OmegaConf.to_container(OmegaConf.load(CONFIG_DIR / "planner" / f"{NAMES[kind]}.yaml"), resolve=True)
     assert listed == defaults | {"_target_": f"rlloop.planners.{kind.__name__}"}
 
     def output(**settings):
