@@ -61,7 +61,7 @@ def control() -> None:
             axes.plot(100, score, "d", color="C1")
             axes.annotate(agent, (100, score), (5, 0), textcoords="offset points", va="center", fontsize=8)
         axes.set(title=rows[0]["name"], xlim=(0, 135), xticks=range(0, 101, 25))
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     page.supxlabel("thousands of env steps")
     page.savefig(IMAGES / "control.png", dpi=100)
 
