@@ -26,6 +26,7 @@ from rlloop.models.ensemble import Ensemble
 from rlloop.models.ensemble_learner import EnsembleLearner
 from rlloop.models.known import KnownDynamics
 from rlloop.models.mlp import MLP
+from rlloop.models.spikes import Spikes
 from rlloop.models.value import Value
 from rlloop.models.value_learner import ValueLearner
 from rlloop.protocols import Planner, Rollout
@@ -65,7 +66,8 @@ class Parts:
     def learners(self) -> tuple[EnsembleLearner, ValueLearner | ActorCritic | None]:
         assert self.model is not None
         m, v = self.config.model, self.config.value
-        model = EnsembleLearner(self.model, self.actions, m.batch_size, m.learning_rate, m.weight_decay, self.compiler)
+        fitting = (m.batch_size, m.learning_rate, m.weight_decay, self.compiler)
+        model = EnsembleLearner(self.model, self.actions, *fitting, Spikes(self.model) if v.kind == "action" else None)
         if self.value is None:
             return model, None
         if self.value.of_actions:

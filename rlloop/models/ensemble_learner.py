@@ -10,6 +10,7 @@ from rlloop.data.buffer import ReplayBuffer
 from rlloop.envs.actions import Actions
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
 from rlloop.models.mlp import Tape, falling_rates
+from rlloop.models.spikes import Spikes
 from rlloop.protocols import Metrics
 from rlloop.state import nest
 
@@ -26,15 +27,16 @@ class EnsembleLearner:
         learning_rate: float,
         weight_decay: float,
         compiler: Compiler = eager,
+        spikes: Spikes | None = None,
     ) -> None:
-        self._model, self._actions = model, actions
+        self._model, self._actions, self._spikes = model, actions, spikes
         self._batch_size, self._learning_rate = batch_size, learning_rate
         self._device = model.net.params.device
         self._trainer = model.net.trainer(weight_decay)
         self.step = compiler(self._step, [model.net.params, *self.tensors().values()])
 
     def tensors(self) -> dict[str, Tensor]:
-        return nest(adam=self._trainer.tensors())
+        return nest(adam=self._trainer.tensors(), spikes=self._spikes.tensors() if self._spikes else {})
 
     def observe(self, buffer: ReplayBuffer, rows: Tensor) -> None:
         """Take new rows into the normalisers. Call it once for each row."""
@@ -43,6 +45,8 @@ class EnsembleLearner:
             states, _, targets, weights, dones = self._read(buffer, piece)
             model.inputs.update(states)
             model.targets.update(targets, weights)
+            if self._spikes:
+                self._spikes.quieten((targets * weights)[:, :-2])
             model.can_end.copy_(torch.maximum(model.can_end, dones.max()))
         mean, std = model.targets.mean[-2].abs(), model.targets.std[-2]
         model.reward_scale.copy_(std.where(std > 0, mean.where(mean > 0, 1.0)))
@@ -105,7 +109,7 @@ class EnsembleLearner:
         inputs, targets, dones, weights = data.split([self._model.net.sizes[0], count, 1, count], 1)
         tape: Tape = []
         loss, grad = loss_and_gradient(self._model.net(inputs, tape), targets, dones, weights)
-        self._trainer.backward(tape, grad)
+        self._trainer.backward(tape, grad.mul_(self._spikes.loudness) if self._spikes else grad)
         self._trainer.step(rate)
         return (loss,)
 

@@ -5,11 +5,12 @@ from torch import Tensor
 
 
 class Moments:
-    """Per-column statistics, summed in float64. `mean`, `std` and `inverse` change in place."""
+    """Per-column statistics, summed in float64. `count`, `mean`, `std` and `inverse` change in place."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._sums = torch.zeros(3, size, dtype=torch.float64, device=device)  # count, mean, squared error
         self._table = torch.zeros(3, size, device=device)
+        self.count = self._sums[0]
         self.mean, self.std, self.inverse = self._table
         self.inverse.fill_(1)
 
