@@ -1,8 +1,11 @@
+import signal
+
 import pytest
 import torch
 
 torch.set_num_threads(1)
 torch.manual_seed(0)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 
 
 @pytest.fixture(autouse=True)
