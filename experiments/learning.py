@@ -62,8 +62,8 @@ SUITES = {
     "dmc_cheetah_run": {"cheetah-run": Trial("env=dmc_cheetah_run", quarters(100_000), 3, 10)},
     "dmc_walker_walk": {"walker-walk": Trial("env=dmc_walker_walk", quarters(100_000), 3, 10)},
     "hopper": {"Hopper-v5": Trial("env=hopper", quarters(100_000), 3, 10)},
-    "half_cheetah": {"HalfCheetah-v5": Trial("env=gym env.id=HalfCheetah-v5", quarters(100_000), 1, 10)},
-    "reacher_easy": {"reacher-easy": Trial(REACHER_EASY, quarters(100_000), 1, 10)},
+    "half_cheetah": {"HalfCheetah-v5": Trial("env=gym env.id=HalfCheetah-v5", quarters(100_000), 3, 10)},
+    "reacher_easy": {"reacher-easy": Trial(REACHER_EASY, quarters(100_000), 3, 10)},
     "offline": {"pendulum": Trial("env=pendulum dataset=LOG", (0,), 5)},
 }
 
