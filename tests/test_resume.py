@@ -1,14 +1,12 @@
 import errno
 import os
 import pickle
-import shutil
 import signal
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from helpers import POINT, ROOT, TINY, call, learn, refusal, spawn, training_state
+from helpers import POINT, TINY, call, learn, refusal, spawn, training_state
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rlloop
@@ -140,15 +138,3 @@ def test_a_checkpoint_that_names_cuda_trains_on_a_cpu(tmp_path):
     assert rlloop.load("run").act([0, 0]).shape == (2,)
     call(train, "resume=run", "device=cpu", "steps=80")
     assert logged("run")[-1][0] == 80
-
-
-@pytest.mark.parametrize("version", range(1, checkpoint.VERSION + 1))
-def test_every_released_format_opens_whole(version):
-    shutil.copytree(ROOT / f"tests/fixtures/format{version}", "run")
-    with np.load("run/forecast.npz") as known:
-        future = rlloop.load("run").imagine(known["obs"], known["actions"])
-        np.testing.assert_allclose(future.observations, known["observations"], atol=1e-4)
-    before = checkpoint.read(Path("run"))["training"]["buffer"]["columns"]["states"]
-    call(train, "resume=run", "steps=80")
-    assert checkpoint.read(Path("run"))["training"]["buffer"]["columns"]["states"][:60].equal(before)
-    assert [step for step, _ in logged("run")] == list(range(10, 81, 10))

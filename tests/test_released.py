@@ -1,0 +1,78 @@
+"""The two promises: released names keep working, and stored runs open whole."""
+
+import inspect
+import pkgutil
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from helpers import ROOT, call
+
+import rlloop
+from rlloop import train
+from rlloop.run import checkpoint, logs
+
+FIXTURES = ROOT / "tests/fixtures"
+RUNS = sorted(path.name for path in FIXTURES.glob("format*"))
+RELEASED = yaml.safe_load((FIXTURES / "interface.yaml").read_text())
+
+
+def printed_settings(capsys, *overrides):
+    call(train, *overrides, "--cfg", "job")
+    return yaml.safe_load(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("name", RELEASED["calls"])
+def test_a_released_call_keeps_its_arguments_and_needs_no_new_one(name):
+    parameters = [p for p in inspect.signature(pkgutil.resolve_name(name)).parameters.values() if p.name != "self"]
+    released = RELEASED["calls"][name]
+    assert [p.name for p in parameters[: len(released)]] == released
+    assert all(p.default is not p.empty for p in parameters[len(released) :])
+
+
+def test_released_keys_and_options_are_still_there(capsys):
+    tree = printed_settings(capsys, "env=gym")
+    for section, _, name in (key.rpartition(".") for key in RELEASED["keys"]):
+        assert name in (tree[section] if section else tree)
+    for planner, keys in RELEASED["planners"].items():
+        assert set(keys) <= printed_settings(capsys, f"planner={planner}")["planner"].keys()
+    for group, options in RELEASED["options"].items():
+        assert all(printed_settings(capsys, f"{group}={option}") for option in options)
+
+
+def test_there_is_a_stored_run_of_each_format():
+    assert {checkpoint.read(FIXTURES / run)["version"] for run in RUNS} == set(range(1, checkpoint.VERSION + 1))
+
+
+@pytest.mark.parametrize("backend", ["fused", "torch"])
+@pytest.mark.parametrize("run", RUNS)
+def test_a_stored_run_forecasts_values_and_acts_as_it_did(run, backend):
+    controller = rlloop.load(FIXTURES / run, overrides=[f"backend={backend}"])
+    known = dict(np.load(FIXTURES / run / "forecast.npz"))
+    for name, got in controller.imagine(known["obs"], known["actions"])._asdict().items():
+        if name in known:
+            np.testing.assert_allclose(got, known[name], atol=1e-4)
+    if "acted" not in known:
+        return
+    value, states = controller._parts.value, torch.from_numpy(known["states"])
+    np.testing.assert_allclose(value(states), known["values"], rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(value.act(states), known["priors"], atol=1e-4)
+    acted = np.array([(controller.reset(), controller.act(obs))[1] for obs in known["states"]])
+    # The search is random and may improve, so its actions need only be near the stored ones.
+    assert np.abs(acted - known["acted"]).mean() < 0.25 * np.abs(known["acted"] - known["acted"].mean(0)).mean()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("run", RUNS)
+def test_a_stored_run_resumes_in_mid_episode_with_its_rows_and_logs(run):
+    shutil.copytree(FIXTURES / run, "run")
+    rows, lines = checkpoint.read(Path("run"))["training"]["buffer"]["columns"], logs.read(Path("run"))
+    count = len(rows["states"])
+    call(train, "resume=run", f"steps={count + 50}")
+    after = checkpoint.read(Path("run"))["training"]["buffer"]["columns"]
+    assert all(after[name][:count].equal(rows[name]) for name in ("states", "actions", "rewards", "truncated"))
+    assert len(after["states"]) == count + 50 and logs.read(Path("run"))[: len(lines)] == lines
+    assert any("model/loss" in line for line in logs.read(Path("run"))[len(lines) :])
