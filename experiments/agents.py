@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rlloop.backends import build_fastest
-from rlloop.build import Parts
-from rlloop.composition import compose
-from rlloop.config import parse_config
+from rlloop.assembly.backends import build_fastest
+from rlloop.assembly.build import Parts
+from rlloop.settings.composition import compose
+from rlloop.settings.config import parse_config
 
 BUDGET = "model.sample_noise=false planner.horizon=20 planner.population=256 planner.iterations=4"
 SMALL = f"env=gym value=none device=cpu model.members=1 model.hidden=[64,64] {BUDGET}"

@@ -14,8 +14,8 @@ import torch
 import rlloop
 from experiments.agents import deciding, untrained
 from experiments.common import HERE, RESULTS, interleave, outcome, save, scratch, shown, timer
-from rlloop.build import Parts
-from rlloop.machine import find_device
+from rlloop.assembly.build import Parts
+from rlloop.support.machine import find_device
 
 PETS = (
     "env=gym value=none model.members=5 model.hidden=[200,200,200,200] model.particles=4 "
@@ -67,7 +67,7 @@ def main() -> None:
         sys.exit(f"error: {error}")
     torch.set_num_threads(1)
     stages = {
-        "tests": partial(command, "pytest", "-q", "-m", "cuda", "--tb=short", "tests/test_cuda.py", limit=150),
+        "tests": partial(command, "pytest", "-q", "-m", "cuda", "--tb=short", "tests/fast/test_cuda.py", limit=150),
         **{f"headline, seed {seed}": partial(headline, device, seed) for seed in range(3)},
         "decision, pendulum": partial(against_eager, deciding, f"env=pendulum device={device}"),
         "decision, PETS": partial(against_eager, deciding, f"{PETS} device={device}", 4),

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from experiments.agents import LARGE, SMALL, deciding, untrained
 from experiments.common import Timer, interleave, peers, save, shown, timer
-from rlloop.machine import using_threads
+from rlloop.support.machine import using_threads
 
 SIDE = 1024
 SQUARE = np.ones((SIDE, SIDE), np.float32)

@@ -11,8 +11,8 @@ from torch import Generator, Tensor
 import rlloop
 from experiments import envs
 from experiments.common import save, scratch, shown, train
+from rlloop.acting.episodes import Played, play
 from rlloop.envs.flat import FlatEnv
-from rlloop.evaluation import Played, play
 from rlloop.protocols import Objective
 
 

@@ -7,7 +7,7 @@ from rlloop import _started  # noqa: F401
 from rlloop.api import learn, load, mpc
 from rlloop.controller import Controller
 from rlloop.data.buffer import ReplayBuffer
-from rlloop.errors import UserError
+from rlloop.support.errors import UserError
 
 TransitionBatch = ReplayBuffer
 

@@ -8,18 +8,18 @@ import numpy as np
 from gymnasium import Space
 from torch import Tensor
 
-from rlloop.backends import build_fastest
-from rlloop.build import build
-from rlloop.composition import compose, key_of, overlay, resolve
-from rlloop.config import PLANNERS, parse_config, under
+from rlloop.assembly.backends import build_fastest
+from rlloop.assembly.build import build
+from rlloop.assembly.task import EnvFunction
+from rlloop.assembly.training import train
 from rlloop.controller import Controller
 from rlloop.envs.spaces import observation_size, rebuild
-from rlloop.errors import UserError
-from rlloop.recipes import Sizes
 from rlloop.run import checkpoint
-from rlloop.state import restore
-from rlloop.task import EnvFunction
-from rlloop.training import train
+from rlloop.settings.composition import compose, key_of, overlay, resolve
+from rlloop.settings.config import PLANNERS, parse_config, under
+from rlloop.settings.recipes import Sizes
+from rlloop.support.errors import UserError
+from rlloop.support.state import restore
 
 # What the value was learned for.
 _GOAL = ("reward", "termination", "discount", "terminal_reward")

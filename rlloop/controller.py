@@ -9,12 +9,12 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from rlloop.build import Parts
+from rlloop.assembly.build import Parts
 from rlloop.envs.spaces import flatten
-from rlloop.errors import UserError
-from rlloop.machine import using_threads
 from rlloop.run import checkpoint, folder
-from rlloop.seeding import derive_seed
+from rlloop.support.errors import UserError
+from rlloop.support.machine import using_threads
+from rlloop.support.seeding import derive_seed
 
 
 class Forecast(NamedTuple):

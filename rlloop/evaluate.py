@@ -3,10 +3,10 @@
 import os
 import sys
 
-from rlloop.assessment import Request, assess
-from rlloop.cli import command
-from rlloop.errors import UserError
-from rlloop.schema import parse
+from rlloop.commands.assessment import Request, assess
+from rlloop.commands.cli import command
+from rlloop.settings.schema import parse
+from rlloop.support.errors import UserError
 
 _DEFAULTS = {"run": "", "episodes": "20", "seed": "1000", "video": "false", "device": "auto"}
 

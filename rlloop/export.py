@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from rlloop.cli import command
+from rlloop.commands.cli import command
 from rlloop.data.buffer import ReplayBuffer
-from rlloop.errors import UserError
 from rlloop.run import checkpoint
 from rlloop.run.files import replacing
+from rlloop.support.errors import UserError
 
 
 def _export(run: Path, target: Path) -> int:

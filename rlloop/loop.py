@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from tqdm import tqdm
 
-from rlloop.collector import Collector
+from rlloop.acting.collector import Collector
+from rlloop.acting.explorer import Explorer
 from rlloop.data.buffer import ReplayBuffer
-from rlloop.explorer import Explorer
-from rlloop.learning import Learning
+from rlloop.learners.schedule import Learning
 from rlloop.protocols import Metrics
 from rlloop.run.signals import Signals
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import gymnasium as gym
 
-from rlloop.cli import command
-from rlloop.errors import UserError
+from rlloop.commands.cli import command
 from rlloop.results import render
 from rlloop.results.runs import find_runs, group_runs
 from rlloop.run.files import replacing, write_text
-from rlloop.schema import parse
+from rlloop.settings.schema import parse
+from rlloop.support.errors import UserError
 
 
 def _thresholds(envs: set[str], options: list[str]) -> dict[str, float | None]:

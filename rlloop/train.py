@@ -7,10 +7,10 @@ from pathlib import Path
 
 import hydra
 
-from rlloop.cli import command
-from rlloop.composition import CONFIG_DIR, plain_errors, prepare, refuse_shadowed
-from rlloop.job import JobFailed, job
-from rlloop.sweep import naming_override
+from rlloop.commands.cli import command
+from rlloop.commands.job import JobFailed, job
+from rlloop.commands.sweep import naming_override
+from rlloop.settings.composition import CONFIG_DIR, plain_errors, prepare, refuse_shadowed
 
 
 def main() -> None:

@@ -9,11 +9,11 @@ from gymnasium import spaces
 
 import rlloop
 from rlloop import train
-from rlloop.build import build
-from rlloop.composition import compose
-from rlloop.config import parse_config
-from rlloop.recipes import Sizes
+from rlloop.assembly.build import build
 from rlloop.run import checkpoint
+from rlloop.settings.composition import compose
+from rlloop.settings.config import parse_config
+from rlloop.settings.recipes import Sizes
 
 ROOT = Path(__file__).parent.parent
 # Small enough that a run takes a fraction of a second.

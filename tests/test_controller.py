@@ -8,8 +8,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 import rlloop
-from rlloop.composition import CONFIG_DIR
 from rlloop.run import checkpoint
+from rlloop.settings.composition import CONFIG_DIR
 
 PLANNERS = ["cem", "icem", "mppi", "random"]
 START = np.array([0.8, -0.5], np.float32)
@@ -57,7 +57,7 @@ def test_saved_code_is_imported_only_on_trust(run):
     assert not rlloop.load("kept", overrides=["termination=null"]).imagine(START, np.zeros((2, 2))).terminated.any()
 
 
-@pytest.mark.parametrize("target", ["toys.Constant", "rlloop.machine.os.getcwd"])
+@pytest.mark.parametrize("target", ["toys.Constant", "rlloop.support.machine.os.getcwd"])
 def test_only_the_built_in_planners_need_no_trust(run, tmp_path, target):
     contents = checkpoint.read(run)
     contents["config"]["planner"]["_target_"] = target

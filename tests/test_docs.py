@@ -9,10 +9,10 @@ import pytest
 import yaml
 from helpers import ROOT, call
 
-from rlloop.composition import CONFIG_DIR, compose
-from rlloop.config import parse_config
-from rlloop.recipes import fill
-from rlloop.schema import dotted
+from rlloop.settings.composition import CONFIG_DIR, compose
+from rlloop.settings.config import parse_config
+from rlloop.settings.recipes import fill
+from rlloop.settings.schema import dotted
 
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
 

@@ -7,7 +7,8 @@ from helpers import POINT, TINY, call, refusal, training_state
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from rlloop import diagnostics, evaluate, train
+from rlloop import evaluate, train
+from rlloop.results import diagnostics
 from rlloop.run import logs
 
 

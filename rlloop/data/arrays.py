@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rlloop.errors import UserError, require
+from rlloop.support.errors import UserError, require
 
 
 class _Streamed:

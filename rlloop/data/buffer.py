@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from rlloop.errors import UserError
+from rlloop.support.errors import UserError
 
 _COLUMNS = ("states", "actions", "rewards", "next_states", "dones", "truncated", "_next_missing", "_successor")
 _NUMBERS = (float, int, np.floating, np.bool_)

@@ -14,7 +14,7 @@ from rlloop.data.arrays import open_arrays
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.envs.actions import make_actions
 from rlloop.envs.spaces import flatten, observation_size
-from rlloop.errors import UserError, require
+from rlloop.support.errors import UserError, require
 
 _REQUIRED = ("observations", "actions", "rewards", "terminals", "timeouts")
 _KEYS = (*_REQUIRED, "next_observations", "next_missing")

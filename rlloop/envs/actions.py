@@ -13,7 +13,7 @@ import torch
 from gymnasium import spaces
 from torch import Generator, Tensor
 
-from rlloop.errors import UserError
+from rlloop.support.errors import UserError
 
 MAX_ACTION_SIZE = 1024
 

@@ -9,7 +9,7 @@ import torch
 
 from rlloop.envs.actions import make_actions
 from rlloop.envs.spaces import flatten, observation_size
-from rlloop.errors import UserError
+from rlloop.support.errors import UserError
 
 
 class FlatEnv(gym.Wrapper):

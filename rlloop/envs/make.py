@@ -7,8 +7,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
-from rlloop.errors import UserError
-from rlloop.imports import import_module, locate
+from rlloop.support.errors import UserError
+from rlloop.support.imports import import_module, locate
 
 
 def make_by_id(env_id: str, kwargs: dict[str, Any]) -> gym.Env:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlloop.errors import UserError
+from rlloop.support.errors import UserError
 
 MAX_OBSERVATION_SIZE = 4096
 

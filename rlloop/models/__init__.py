@@ -1,1 +1,1 @@
-"""What is learned or given about the world, and a learner beside each part that learns."""
+"""The networks. They are trained in `rlloop.learners`."""

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 from rlloop.models.mlp import MLP
 from rlloop.models.moments import Moments
 from rlloop.protocols import Prediction
-from rlloop.state import nest
+from rlloop.support.state import nest
 
 # Soft bounds on a normalised target's log standard deviation: LOW + SPAN * sigmoid(output).
 LOG_STD_LOW, LOG_STD_SPAN = -5.0, 6.0

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from rlloop.errors import UserError
+from rlloop.support.errors import UserError
 
 
 class Sampler:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rlloop.errors import require
 from rlloop.results.runs import Group
 from rlloop.results.statistics import first_reaching, interquartile_mean
+from rlloop.support.errors import require
 
 _HEADINGS = (
     "Env",

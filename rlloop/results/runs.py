@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from rlloop.config import PLANNERS, under
-from rlloop.errors import UserError
 from rlloop.run import checkpoint, folder, logs
-from rlloop.schema import dotted
+from rlloop.settings.config import PLANNERS, under
+from rlloop.settings.schema import dotted
+from rlloop.support.errors import UserError
 
 _IGNORED = ("seed", "resume", "checkpoint")
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlloop.errors import require
+from rlloop.support.errors import require
 
 
 def interquartile_mean(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from rlloop.errors import UserError
 from rlloop.run.files import replacing
+from rlloop.support.errors import UserError
 
 NAME = "checkpoint.pt"
 VERSION = 2

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from rlloop.errors import UserError
+from rlloop.support.errors import UserError
 
 
 @contextmanager

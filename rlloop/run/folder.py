@@ -9,9 +9,9 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from rlloop.errors import UserError
 from rlloop.run import checkpoint, logs
 from rlloop.run.files import write_text
+from rlloop.support.errors import UserError
 
 CONFIG, SUMMARY, FAILURE, LOCK = "config.yaml", "summary.json", "failure.txt", ".lock"
 

@@ -10,8 +10,8 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from rlloop.errors import UserError
 from rlloop.protocols import Metrics
+from rlloop.support.errors import UserError
 
 NAME = "metrics.jsonl"
 

@@ -8,8 +8,8 @@ import numpy as np
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import FileWriter
 
-from rlloop.errors import require
 from rlloop.run.files import replacing
+from rlloop.support.errors import require
 
 
 def gif(frames: Sequence[np.ndarray], fps: float) -> bytes:

@@ -1,0 +1,1 @@
+"""From observations to actions: deciding, exploring, stepping envs and playing episodes."""

@@ -1,0 +1,110 @@
+"""Measures a saved controller on its env."""
+
+import json
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlloop.acting.episodes import Played, play
+from rlloop.api import load
+from rlloop.assembly.task import env_maker
+from rlloop.controller import Controller
+from rlloop.envs.flat import FlatEnv
+from rlloop.results import diagnostics
+from rlloop.run import checkpoint, video
+from rlloop.run.files import write_text
+from rlloop.settings.composition import compose, key_of, overlay
+from rlloop.settings.config import Count, Positive, parse_config, under
+from rlloop.support.errors import UserError
+from rlloop.support.machine import using_threads
+
+_MAX_FRAMES, _TIMED_DECISIONS = 250, 300
+
+
+@dataclass
+class Request:
+    run: str
+    episodes: Positive
+    seed: Count
+    video: bool
+    device: str
+
+
+def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
+    """Writes the result and its pictures under RUN/evaluation. `env.*` overrides try another env."""
+    for_env = [override for override in overrides if under(key_of(override), ("env",))]
+    controller = load(request.run, request.device, [o for o in overrides if o not in for_env], trust=True)
+    assert controller.run_dir is not None
+    agent, config = controller._agent, controller._parts.config
+    config = parse_config(overlay(config.plain(), compose(for_env)[0], for_env))
+    if config.env.id is None:
+        raise UserError(f"{request.run} was not trained on a registered env: name one with env.id=...")
+    make = env_maker(config)
+    with make() as env:
+        shapes = (env.env.observation_space.shape, env.env.action_space.shape)
+        if shapes != (controller.observation_space.shape, controller.action_space.shape):
+            raise UserError(f"the spaces of {env.name} are not those that {request.run} was trained on")
+        if request.video and "rgb_array" not in env.metadata.get("render_modes", []):
+            raise UserError(f"video=true needs render mode rgb_array, which {env.name} does not offer")
+
+    seeds = range(request.seed, request.seed + request.episodes)
+    with using_threads(config.threads):
+        played = play(agent, make, seeds, config.eval.max_steps, controller._curiosity)
+        latencies = _latencies(controller, played)
+    returns = np.array([sum(episode.rewards) for episode in played])
+    means = np.random.default_rng(0).choice(returns, (2000, len(returns))).mean(1)
+    result = {
+        "env": config.env.id,
+        "planner": config.planner.name,
+        "seed": request.seed,
+        "mean_return": returns.mean(),
+        "interval": np.percentile(means, [2.5, 97.5]).tolist() if len(returns) > 1 else None,
+        "returns": returns.tolist(),
+        "latency_ms": dict(zip(("median", "p99"), np.percentile(latencies, [50, 99]).tolist(), strict=True)),
+    }
+
+    out = controller.run_dir / "evaluation"
+    out.mkdir(exist_ok=True)
+    write_text(out / "result.json", json.dumps(result, indent=2) + "\n")
+    training = checkpoint.read(controller.run_dir, lazy=True).get("training", {})
+    step = (training.get("collector") or {}).get("steps", 0)
+    pictures = {}
+    try:
+        pictures["diagnostics.png"] = diagnostics.figure(*diagnostics.forecasts(agent, played))
+    except UserError as error:
+        warnings.warn(f"no diagnostics figure: {error}", stacklevel=1)
+    if request.video:
+        with env_maker(config, render_mode="rgb_array")() as env:
+            pictures["video.gif"] = _film(env, played[0], request.seed)
+    for name, picture in pictures.items():
+        video.publish(out / name, picture, step)
+    return result | {"files": [Path(out, name) for name in ("result.json", *pictures)]}
+
+
+def _latencies(controller: Controller, played: list[Played]) -> list[float]:
+    """Milliseconds for one env's decision, as in deployment: the episodes were planned in batches."""
+    plan, times = controller._agent.planner.init(1), []
+    for i, obs in enumerate([obs for episode in played for obs in episode.observations][:_TIMED_DECISIONS]):
+        began = time.perf_counter()
+        _, plan = controller._decide(obs[None], np.zeros(1, bool), plan, i)
+        times.append(1e3 * (time.perf_counter() - began))
+    return times
+
+
+def _film(env: FlatEnv, episode: Played, seed: int) -> bytes:
+    """Replays the episode's actions, skipping frames of a long one."""
+    stride = -(-len(episode.actions) // _MAX_FRAMES)
+    env.reset(seed=seed)
+    frames = [env.frame()]
+    for t, values in enumerate(episode.actions, 1):
+        over = any(env.step(values)[2:4])
+        if t % stride == 0 or over:
+            frames.append(env.frame())
+        if over:
+            break
+    return video.gif(frames, env.metadata.get("render_fps", 30) / (stride * env.action_repeat))

@@ -1,0 +1,71 @@
+"""The fused CPU rollout's torch face."""
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlloop.envs.actions import Actions
+from rlloop.fast.kernels.rollout import unroll, unroll_threaded
+from rlloop.fast.kernels.simd import TILE
+from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
+from rlloop.models.value import Value
+from rlloop.protocols import Trajectories
+
+_NO_NOISE = np.zeros((0, 1, 1, 1, 1), np.float32)
+
+
+class FusedRollout:
+    """Reads the live weights through NumPy views, so it is never stale. Uses as many threads as torch does."""
+
+    def __init__(self, model: Ensemble, actions: Actions, value: Value | None = None) -> None:
+        self._members = model.members
+        self._model = (
+            model.net.params.numpy(),
+            np.array(model.net.sizes, np.int64),
+            model.inputs.tensors()["table"].numpy(),
+            model.targets.tensors()["table"].numpy(),
+            model.can_end.numpy(),
+            np.array(actions.groups, np.int64),
+            LOG_STD_LOW,
+            LOG_STD_SPAN,
+        )
+        self._prior = self._no_prior = (np.zeros(0, np.float32), np.zeros(1, np.int64))
+        if value is not None:
+            self._prior = (value.prior.params.numpy(), np.array(value.prior.sizes, np.int64))
+
+    def __call__(self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_prior: bool) -> Trajectories:
+        batch, count, horizon, n_action = actions.shape
+        n_state, particles = z.shape[1], 1 if noise is None else noise.shape[3]
+        # The kernel checks no bounds, and a user's planner chooses these shapes.
+        if batch != z.shape[0] or n_state + n_action != self._model[1][0]:
+            raise ValueError(f"actions {tuple(actions.shape)} do not fit states {tuple(z.shape)} and this model")
+        rows = batch * particles * count
+        out = torch.empty(
+            self._members, horizon + 1, n_state + n_action + 3, -(-rows // TILE) * TILE, dtype=torch.float32
+        ).numpy()
+        arguments = (
+            self._model,
+            self._prior if follow_prior else self._no_prior,
+            _array(z),
+            _array(actions),
+            _NO_NOISE if noise is None else _array(noise),
+            out,
+        )
+        threads = torch.get_num_threads()
+        if threads == 1:
+            unroll(*arguments, 0, 1)
+        else:
+            shares = min(threads, getattr(numba.config, "NUMBA_NUM_THREADS", 1))
+            numba.set_num_threads(shares)
+            unroll_threaded(*arguments, shares)
+            torch.set_num_threads(threads)  # Numba's OpenMP pool may be torch's too
+
+        view = out[..., :rows].reshape(*out.shape[:3], batch, particles, count).transpose(1, 0, 3, 4, 5, 2)
+        steps = view[:-1]
+        columns = (view[..., :n_state], steps[..., n_state:-3], steps[..., -3], steps[..., -2], steps[..., -1])
+        return Trajectories(*map(torch.from_numpy, columns))
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(tensor.numpy(), np.float32)

@@ -1,0 +1,1 @@
+"""Imagined time: the reference rollout, and the one objective."""

@@ -1,0 +1,1 @@
+"""The losses, the optimiser and their schedule."""

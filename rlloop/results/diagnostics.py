@@ -1,0 +1,62 @@
+"""Is the model any good? Its open-loop forecasts, against episodes that it was not trained on."""
+
+import io
+
+import numpy as np
+import torch
+
+from rlloop.acting.agent import Agent
+from rlloop.acting.episodes import Played
+from rlloop.support.errors import require
+
+_HORIZON, _STARTS, _PANELS = 40, 200, 6
+
+
+def forecasts(agent: Agent, played: list[Played]) -> tuple[np.ndarray, np.ndarray]:
+    """Real [S,H+1,O+1] and imagined [E,S,H+1,O+1] stretches from S starts; the last column is the reward."""
+    horizon = min(_HORIZON, max(len(episode.actions) for episode in played))
+    starts = [(episode, t) for episode in played for t in range(len(episode.actions) - horizon + 1)]
+    starts = starts[:: -(-len(starts) // _STARTS)]
+    obs = np.array([episode.observations[t : t + horizon + 1] for episode, t in starts])
+    values = np.array([episode.actions[t : t + horizon] for episode, t in starts])
+    rewards = np.array([[np.nan, *episode.rewards[t : t + horizon]] for episode, t in starts])
+    imagination = agent.imagination
+    z = agent.model.encode(torch.tensor(obs[:, 0], device=agent.device))
+    paths = imagination.unroll(z, imagination.actions.encode(torch.tensor(values, device=agent.device))[:, None], None)
+    paid = paths.end_rewards.where(paths.terminated > 0, paths.rewards)
+    paid = torch.cat([torch.full_like(paid[:1], torch.nan), paid])
+    imagined = torch.cat([paths.states, paid[..., None]], -1)[:, :, :, 0, 0].permute(1, 2, 0, 3)
+    return np.concatenate([obs, rewards[..., None]], -1), imagined.cpu().numpy()
+
+
+def errors(real: np.ndarray, imagined: np.ndarray) -> dict[str, np.ndarray]:
+    """Root mean square error [H] of the observations, in units of their standard deviation."""
+    obs = real[..., :-1]
+    std = obs.std((0, 1))
+    guesses = {"model": imagined[..., :-1].mean(0), "predict no change": obs[:, :1]}
+    misses = {name: (guess - obs) / np.where(std > 0, std, np.inf) for name, guess in guesses.items()}
+    return {name: np.sqrt(np.square(miss).mean((0, 2)))[1:] for name, miss in misses.items()}
+
+
+def figure(real: np.ndarray, imagined: np.ndarray) -> bytes:
+    """A PNG: the first stretch, column by column, then error against horizon over all of them."""
+    columns = [*range(min(real.shape[-1] - 1, _PANELS)), -1]
+    rows = -(-(len(columns) + 1) // 4)
+    page = require("matplotlib.figure", "plots").Figure((13, 3 * rows), layout="constrained")
+    across = min(4, -(-(len(columns) + 1) // rows))
+    steps = np.arange(real.shape[1])
+    for i, column in enumerate(columns):
+        axes, members = page.add_subplot(rows, across, i + 1), imagined[:, 0, :, column]
+        axes.fill_between(steps, members.min(0), members.max(0), alpha=0.3, label="members' range")
+        axes.plot(steps, members.mean(0), label="imagined")
+        axes.plot(steps, real[0, :, column], "k--", label="real")
+        axes.set(title="reward" if column < 0 else f"observation {column}", xlabel="decisions ahead")
+    page.axes[0].legend()
+    axes = page.add_subplot(rows, across, len(columns) + 1)
+    for (name, error), colour in zip(errors(real, imagined).items(), ("C0", "grey"), strict=True):
+        axes.semilogy(steps[1:], np.maximum(error, 1e-9), ".-", color=colour, label=name)
+    axes.set(title=f"error, from {len(real)} starts", xlabel="decisions ahead", ylabel="RMS error / std")
+    axes.legend()
+    data = io.BytesIO()
+    page.savefig(data, format="png", dpi=90)
+    return data.getvalue()

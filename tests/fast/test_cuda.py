@@ -1,0 +1,145 @@
+"""The GPU paths. Those tests that are not marked check the same logic without a GPU."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from helpers import ACTIONS, POINT, call, make_parts, refusal, scramble, training_state
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import rlloop
+from rlloop import train
+from rlloop.assembly import backends
+from rlloop.fast.capture import Captured
+from rlloop.fast.trimmed_rollout import TrimmedRollout
+
+PLANNERS = ["cem", "icem", "mppi", "random"]
+SPACES = [spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3])]
+KINDS = [*((space, "value.kind=state") for space in SPACES), (SPACES[0], ACTIONS)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+META = torch.device("meta")
+
+
+def backend_of(run):
+    return json.loads(Path(run, "summary.json").read_text())["backend"]
+
+
+@pytest.fixture
+def captured_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(backends, "_choose", lambda config: "cuda_graph")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_replays_see_new_inputs_weights_and_noise(device):
+    weight, calls, rng = torch.ones(3, device=device), torch.zeros((), device=device), torch.Generator(device)
+
+    def function(x, rng):
+        calls.add_(1)
+        return (x * weight + torch.randn(3, generator=rng, device=device),)
+
+    captured = Captured(function, [calls], torch.device(device))
+    results, expected = [], []
+    for runner, outputs in ((captured, results), (function, expected)):
+        rng.manual_seed(0)
+        for i in range(3):
+            weight.fill_(i)
+            outputs.append(runner(torch.full((3,), i + 1.0, device=device), rng)[0].clone())
+    torch.testing.assert_close(results, expected)
+    assert calls == 6  # recording did not count
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("space", "kind"), KINDS, ids=str)
+@pytest.mark.parametrize("planner", PLANNERS)
+def test_the_captured_path_passes_its_check(planner, space, kind, device):
+    parts = make_parts(f"planner={planner}", kind, f"device={device}", action_space=space)
+    backends.verify_captured(parts.config, parts.observation_space, space)
+
+
+@pytest.mark.parametrize("choice", [*(f"planner={name}" for name in PLANNERS), f"{ACTIONS} value.updates=1.2"])
+def test_static_buffers_train_exactly_as_the_uncaptured_path(choice, monkeypatch):
+    for backend in ("cuda_graph", "cuda_trimmed"):
+        monkeypatch.setattr(backends, "_choose", lambda config, backend=backend: backend)
+        call(train, *POINT, *choice.split(), "eval.episodes=1", "eval.every=30", f"hydra.run.dir={backend}")
+        assert backend_of(backend) == backend
+    assert training_state("cuda_graph") == training_state("cuda_trimmed")
+
+
+@pytest.mark.parametrize("fault", ["raises", "wrong", "stale"])
+def test_a_failed_check_falls_back_or_is_an_error(fault, monkeypatch, captured_on_the_cpu):
+    record, fold = Captured._record_plain, TrimmedRollout._fold
+
+    def fail(self, static):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    def never_replay_decisions(self, static):
+        outputs, replay = record(self, static)
+        return outputs, replay if self._mutated else lambda: None
+
+    if fault == "wrong":
+        monkeypatch.setattr(TrimmedRollout, "_fold", lambda self: (fold(self), self._weights[-1].add_(0.1))[0])
+    else:
+        monkeypatch.setattr(Captured, "_record_plain", fail if fault == "raises" else never_replay_decisions)
+    with pytest.warns(UserWarning, match="plain torch is used"):
+        call(train, *POINT, "hydra.run.dir=run")
+    assert backend_of("run") == "torch"
+    assert "backend=fused, but the captured" in refusal(*POINT, "backend=fused")
+
+
+@pytest.mark.parametrize("backend", ["torch", "cuda_trimmed"])
+@pytest.mark.parametrize(("space", "kind"), KINDS, ids=str)
+@pytest.mark.parametrize("planner", PLANNERS)
+def test_a_decision_reads_nothing_on_the_host(planner, space, kind, backend):
+    """Meta tensors have no values, and fake ones also refuse to mix devices."""
+    agent = make_parts(f"planner={planner}", kind, backend=backend, action_space=space, device=META).agent
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        outputs, plan = agent.decide(torch.zeros(2, 4, device=META), agent.planner.init(2), torch.Generator(), 1.0)
+    assert outputs.device == plan.device == META and plan.shape == agent.planner.init(2).shape
+
+
+@pytest.mark.parametrize("space", SPACES, ids=str)
+def test_a_gradient_step_reads_nothing_on_the_host(space):
+    parts = make_parts(backend="cuda_trimmed", action_space=space, device=META)
+    model, value = parts.learners()
+    horizon = parts.config.value.horizon
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        (loss,) = model.step(torch.zeros(2, 3 + parts.actions.size + 11, 32, device=META), torch.zeros((), device=META))
+        window = [torch.zeros(16, horizon, width, device=META) for width in (3, 2, 1, 3, 1, 1)]
+        (losses,) = value.step(*window[:5], window[5].bool(), loss, torch.Generator(), -1.0)
+    assert loss.device == losses.device == META
+
+
+def test_nor_does_a_group_of_steps_on_a_value_of_actions():
+    parts = make_parts(ACTIONS, backend="cuda_trimmed", device=META)
+    value = parts.learners()[1]
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        window = [torch.zeros(32, 3, width, device=META) for width in (3, 2, 1, 3, 1, 1)]
+        (losses,) = value.step(*window[:5], window[5].bool(), torch.zeros(2, device=META), torch.Generator())
+    assert losses.device == META
+
+
+@pytest.mark.cuda
+def test_the_trimmed_rollout_on_a_gpu_equals_the_reference_on_a_cpu():
+    fast, plain = scramble(make_parts("device=cuda", backend="cuda_trimmed")), scramble(make_parts())
+    inputs = (torch.randn(2, 3), torch.randn(2, 37, 5, 2), torch.randn(5, 2, 2, 3, 3))
+    got = fast.agent.imagination.rollout(*(x.cuda() for x in inputs), True)
+    torch.testing.assert_close(
+        got.states.cpu(), plain.agent.imagination.rollout(*inputs, True).states, atol=0.02, rtol=0.02
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "where", ["device=cuda", f"device=cuda {ACTIONS}", "device=cuda:0 buffer.device=cpu", "device=cuda backend=torch"]
+)
+def test_a_run_moves_between_devices(where):
+    call(train, *POINT, "backend=fused", *where.split(), "eval.episodes=2", "hydra.run.dir=run")
+    assert backend_of("run") == ("torch" if "torch" in where else "cuda_graph")
+    forecasts = [rlloop.load("run", device).imagine([0, 0], np.ones((3, 2))).observations for device in ("cpu", "cuda")]
+    np.testing.assert_allclose(*forecasts, atol=0.02)
+    call(train, "resume=run", "device=cpu", "steps=80")
+    call(train, "resume=run", "device=cuda", "steps=100")
+    assert training_state("run")["/training/collector/steps"] == 100

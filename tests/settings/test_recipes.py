@@ -1,0 +1,156 @@
+"""Which recipe an env gets, and what the one with a value of actions learns."""
+
+import itertools
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+import yaml
+from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
+from helpers import ACTIONS, POINT, TINY, call, make_parts, refusal, training_state
+
+import rlloop
+from rlloop import ReplayBuffer, train
+from rlloop.acting.explorer import Explorer
+from rlloop.learners.dynamics import EnsembleLearner
+from rlloop.run import logs
+from rlloop.settings.composition import compose
+from rlloop.settings.config import parse_config
+from rlloop.settings.recipes import Sizes
+
+LEGS = Sizes(17, 6)
+
+
+def settings(sizes, *overrides):
+    return parse_config(compose(["env=gym", *overrides])[0], sizes)
+
+
+def fit(buffer, steps, *overrides):
+    small = ["value.hidden=[32,32]", "value.batch_size=64", "value.learning_rate=5e-3", "value.horizon=3"]
+    parts = make_parts(ACTIONS, *small, *overrides, states=1, action_space=spaces.Box(-1, 1, (1,)), backend="fused")
+    (model, value), rng = parts.learners(), torch.Generator().manual_seed(0)
+    model.observe(buffer, buffer._newest(buffer.size))
+    model.update(buffer, rng, 300)
+    value.update(buffer, rng, steps)
+    return parts
+
+
+def decide(agent, state):
+    return agent.act(np.float32([[state]]), np.ones(1, bool), agent.planner.init(1), 0).values[0, 0]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "overrides", "kind"),
+    [
+        (LEGS, [], "action"),
+        (Sizes(4, 2), [], "action"),
+        (Sizes(4, 1), [], "state"),
+        (Sizes(17, 0), [], "state"),
+        (Sizes(4, 1), [ACTIONS], "action"),
+        (LEGS, ["value.kind=state"], "state"),
+        (LEGS, ["value=none"], "state"),
+        (LEGS, ["dataset=logs.npz"], "state"),
+        (LEGS, ["planner._target_=toys.Mine"], "state"),
+    ],
+)
+def test_the_spaces_choose_the_recipe(sizes, overrides, kind):
+    config = settings(sizes, *overrides)
+    assert config.value.kind == kind
+    assert (config == settings(None, *overrides)) == (kind == "state")
+
+
+def test_a_users_setting_wins_even_where_it_equals_the_plain_default():
+    assert settings(LEGS).planner.horizon != 20
+    assert settings(LEGS, "planner.horizon=20").planner.horizon == 20
+
+
+def test_a_reference_gets_the_value_that_is_used():
+    config = settings(LEGS, "env.action_repeat=2", "+env.kwargs.gamma=${discount}", "value.horizon=${planner.horizon}")
+    assert config.env.kwargs["gamma"] == config.discount and config.value.horizon == config.planner.horizon
+    assert compose(["env=gym", "hydra.run.dir=h${planner.horizon}"])[1] == Path("h20")
+
+
+def test_discrete_actions_are_refused():
+    assert "value.kind=state" in refusal("env=cartpole", *TINY, "value=learned", "discount=0.9", ACTIONS)
+
+
+def test_the_same_command_continues_a_run_of_format_1():
+    """Today it would pick the other recipe."""
+    command = ["env=inverted_pendulum", "env.id=InvertedDoublePendulum-v5", *TINY, "steps=30", "hydra.run.dir=run"]
+    call(train, *command, "value.kind=state")
+    contents = torch.load("run/checkpoint.pt") | {"version": 1}
+    for section, key in (("value", "kind"), ("model", "taper"), ("explore", "noise")):
+        del contents["config"][section][key]
+    torch.save(contents, "run/checkpoint.pt")
+    Path("run/config.yaml").write_text(yaml.safe_dump(contents["config"]))
+    call(train, *command, "steps=40")
+    assert training_state("run")["/training/collector/steps"] == 40
+    assert rlloop.load("run")._parts.config.value.kind == "state"
+
+
+def test_a_continued_run_equals_an_unbroken_one():
+    call(train, *POINT, ACTIONS, "value.updates=0.7", "hydra.run.dir=whole")
+    call(train, *POINT, ACTIONS, "value.updates=0.7", "steps=33", "hydra.run.dir=parts")
+    call(train, "resume=parts", "steps=60")
+    assert training_state("parts") == training_state("whole")
+
+
+def test_without_its_value_a_loaded_agent_looks_further_ahead():
+    call(train, *POINT, ACTIONS, "steps=30", "hydra.run.dir=run")
+    horizons = [rlloop.load("run", overrides=given)._parts.config.planner.horizon for given in ([], ["value=none"])]
+    assert horizons == [4, 20]
+    with pytest.raises(rlloop.UserError, match="cannot change"):
+        rlloop.load("run", overrides=["value.kind=state"])
+
+
+@pytest.mark.parametrize("terminates", [True, False])
+def test_the_critics_bootstrap_through_a_time_limit_only(terminates):
+    """Ten steps, of which the last five pay 1. After the time limit, the state is that of the start again."""
+    buffer, rng = ReplayBuffer(400, 1, 1), np.random.default_rng(0)
+    for t in list(range(10)) * 40:
+        ends = (t == 9 and terminates, t == 9 and not terminates)
+        buffer.add([t], rng.uniform(-1, 1, 1), t >= 5, [(t + 1) % 10], *ends)
+    steps = range(10 if terminates else 200)
+    expected = [sum(0.8 ** (u - t) * (u % 10 >= 5) for u in steps[t:]) for t in range(10)]
+    values = fit(buffer, 1500, "discount=0.8").value(torch.arange(10.0)[:, None])
+    assert values.tolist() == pytest.approx(expected, abs=0.2)
+
+
+def test_the_prior_climbs_the_critics_and_the_search_corrects_it():
+    """One step, whose best action is the state's negative."""
+    buffer, (states, actions) = ReplayBuffer(1000, 1, 1), np.random.default_rng(0).uniform(-1, 1, (2, 1000))
+    buffer.add(states, actions, -((states + actions) ** 2), states, True)
+    parts = fit(buffer, 600, "model.hidden=[32,32]", "planner.horizon=1", "planner.iterations=4")
+    assert parts.value.act(torch.tensor([[-0.7], [0.7]]))[:, 0].mul(torch.tensor([1, -1])).min() > 0.25
+    parts.value.prior.params.zero_()
+    parts.value.prior.layers[-1][1].fill_(0.3)
+    assert [decide(parts.agent, state) for state in (-0.5, 0.3)] == pytest.approx([0.5, -0.3], abs=0.15)
+
+
+def test_exploration_noise_is_on_the_scale_of_the_bounds_and_stays_inside():
+    agent = make_parts(ACTIONS, action_space=spaces.Box(100, 300, (2,))).agent
+    obs, first = np.zeros((200, 3)), np.ones(200, bool)
+    calm, shaken, wild = (Explorer(agent, 200, 0, 0, 0, n).choose(obs, first, False).values for n in (0, 0.05, 9))
+    assert (shaken - calm).std() == pytest.approx(5, rel=0.15)
+    assert (wild.min(), wild.max()) == (100, 300)
+
+
+def test_the_models_updates_taper(monkeypatch):
+    counts = []
+    monkeypatch.setattr(EnsembleLearner, "update", lambda self, buffer, rng, steps, pool: counts.append(steps) or {})
+    call(train, *POINT, "value=none", "model.updates=6", "model.taper=20", "steps=80")
+    assert counts == [60, 60, 49, 42, 38, 35, 32, 30]
+
+
+@pytest.mark.parametrize(("bonus", "first_plan"), [(0, range(60, 81)), (1, [30])])
+def test_with_no_bonus_the_warm_up_lasts_until_a_reward_differs(bonus, first_plan):
+    steps = itertools.count(1)
+
+    def late():
+        return TransformReward(gym.make("toys:Point-v0"), lambda reward: float(next(steps) > 40))
+
+    rlloop.learn(late, [*TINY, ACTIONS, f"explore.bonus={bonus}", "steps=80", "hydra.run.dir=run"])
+    assert next(row["step"] for row in logs.read(Path("run")) if "planner/latency_ms" in row) in first_plan
