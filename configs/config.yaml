@@ -1,5 +1,5 @@
 # Every key and its default; docs/config.md explains them. The env preset comes last, so it wins.
-# ${oc.select:auto,X} reads as X, unless the recipe for a value of actions applies: see rlloop/recipes.py.
+# `auto` is settled from the env's spaces: see rlloop/settings/recipes.py.
 defaults:
   - _self_
   - planner: cem
@@ -13,7 +13,7 @@ num_envs: 1
 device: auto
 backend: auto
 threads: 1
-discount: ${oc.select:auto,0.99}
+discount: auto
 terminal_reward: 0.0
 reward: null
 termination: null
@@ -29,29 +29,32 @@ env:
   action_high: null
 
 planner:
-  horizon: ${oc.select:auto,20}
+  horizon: auto
   population: 32
   iterations: 2
+  force_offsets: auto
 
 model:
-  members: ${oc.select:auto,3}
-  hidden: ${oc.select:auto,[64,64]}
+  network: null
+  kwargs: {}
+  members: auto
+  hidden: auto
   particles: 1
-  sample_noise: ${oc.select:auto,true}
+  sample_noise: auto
   updates: 2.0
-  taper: ${oc.select:auto,0}
+  taper: auto
   batch_size: 128
-  learning_rate: ${oc.select:auto,5e-3}
+  learning_rate: auto
   weight_decay: 0.01
 
 value:
-  kind: ${oc.select:auto,state}
-  hidden: ${oc.select:auto,[64,64]}
+  kind: auto
+  hidden: auto
   proposals: 8
-  horizon: ${oc.select:auto,5}
+  horizon: auto
   candidates: 4
   real_weight: 0.1
-  updates: ${oc.select:auto,0.5}
+  updates: auto
   batch_size: 128
   learning_rate: 2e-3
 
@@ -59,10 +62,10 @@ learn:
   every: 50
 
 explore:
-  warmup: ${oc.select:auto,200}
-  correlation: ${oc.select:auto,0.8}
-  bonus: ${oc.select:auto,1.0}
-  noise: ${oc.select:auto,0.0}
+  warmup: auto
+  correlation: auto
+  bonus: auto
+  noise: auto
 
 offline:
   updates: 5000
@@ -74,7 +77,7 @@ buffer:
   device: ${device}
 
 eval:
-  every: ${oc.select:auto,2000}
+  every: auto
   episodes: 10
   max_steps: null
   seed: 1000

@@ -1,117 +1,129 @@
 """The three ways to get a controller."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from gymnasium import Space
 from torch import Tensor
 
 from rlloop.assembly.backends import build_fastest
 from rlloop.assembly.build import build
-from rlloop.assembly.task import EnvFunction
+from rlloop.assembly.task import EnvSource
 from rlloop.assembly.training import train
+from rlloop.assembly.values import kind_of, settle
 from rlloop.controller import Controller
 from rlloop.envs.spaces import observation_size, rebuild
+from rlloop.loop import Callback
+from rlloop.planners._names import NAMES
 from rlloop.run import checkpoint
-from rlloop.settings.composition import compose, key_of, overlay, resolve
-from rlloop.settings.config import PLANNERS, parse_config, under
+from rlloop.settings.composition import amend, compose, resolve
+from rlloop.settings.config import Config, parse_config
+from rlloop.settings.overrides import Overrides, key_of, listed
 from rlloop.settings.recipes import Sizes
 from rlloop.support.errors import UserError
+from rlloop.support.keys import dotted, under
+from rlloop.support.machine import computing
 from rlloop.support.state import restore
 
-# What the value was learned for.
-_GOAL = ("reward", "termination", "discount", "terminal_reward")
-_HORIZON_ALONE = 20  # the short horizon that goes with a value of actions is blind without it
+_GOAL = ("reward", "termination", "discount", "terminal_reward")  # what the value was learned for
+_HORIZON_ALONE = 20  # the short horizon that goes with a leading prior is blind without it
+_MPC = ["env=gym", "value=none", "device=cpu", "planner.horizon=40", "planner.population=256", "planner.iterations=4"]
 
 
-def learn(env: str | EnvFunction | None, overrides: Sequence[str] = ()) -> Controller:
-    """Train on an env's id, or on a function that makes the env, and write a run folder.
+def learn(env: str | EnvSource, overrides: Overrides = (), callback: Callback | None = None) -> Controller:
+    """Train on an env's id, a function that makes the env, or an env object, and write a run folder.
 
     With None, the overrides say what to learn from: a preset, a run to resume, or a dataset.
+    `callback(step, metrics)` gets each logged line; if it returns False, the run saves and stops.
     """
-    if not (env is None or isinstance(env, str) or callable(env)):
-        raise UserError("learn takes an env's id or a function that makes the env: try `lambda: gym.make(...)`")
-    keys = {key_of(override) for override in _listed(overrides)}
-    tree, path = compose([*([] if "env" in keys else ["env=gym"]), *overrides])
+    if not (env is None or isinstance(env, str | gym.Env) or callable(env)):
+        raise UserError(f"learn takes an env's id, a gymnasium.Env or a function that makes one, not {type(env)}")
+    if not (callback is None or callable(callback)):
+        raise UserError(f"callback is a function of (step, metrics), not {callback!r}")
+    given = listed(overrides)
+    tree, path = compose(_with_defaults(given, ["env=gym"]))
     if env is not None:
-        tree["env"]["id"] = env if isinstance(env, str) else None
-        overrides = [*overrides, "env.id"]
-    tree, path = resolve(tree, overrides, path)
-    parts, summary = train(tree, path, env if callable(env) else None)
+        tree["env"]["id"] = str(env) if isinstance(env, str) else None
+        given.append("env.id")
+    tree, path = resolve(tree, given, path)
+    parts, summary = train(parse_config(tree), path, None if isinstance(env, str) else env, callback)
     return Controller(parts, path, offline=summary["steps"] == 0)
 
 
-def load(path: str | Path, device: str = "cpu", overrides: Sequence[str] = (), trust: bool = False) -> Controller:
+def load(path: str | Path, device: str = "cpu", overrides: Overrides = (), trust: bool = False) -> Controller:
     """Open a run or a saved controller; no env is needed. Code that it names is imported only with `trust`."""
-    path = Path(path).expanduser()
+    path, given = Path(path).expanduser().absolute(), listed(overrides)
     contents = checkpoint.read(path, lazy=True)
-    saved, keys = contents["config"], [key_of(override) for override in _listed(overrides)]
-    for key in keys:
-        if under(key, ("model", "env", "value.hidden", "value.kind")):
-            raise UserError(f"{key} cannot change at load time: the weights were learned with the saved setting")
-    tree = overlay(saved | {"device": str(device)}, _compose_over(saved, overrides), overrides)
+    saved, keys = contents["config"], [key_of(override) for override in given]
     observation_space, action_space = map(rebuild, contents["spaces"])
-    config = parse_config(tree, Sizes.of(observation_space, action_space), saved["value"]["kind"])
-    for key, source in (
-        ("reward", config.reward),
-        ("termination", config.termination),
-        ("planner", config.planner._target_),
-    ):
-        named = key in keys or f"{key}._target_" in keys or (key == "planner" and source in PLANNERS)
-        if source is not None and not (named or trust):
-            raise UserError(
-                f"{path} names the {key} {source}, and importing it runs code: pass trust=True if you trust it"
-            )
+    config = parse_config(amend(saved | {"device": str(device)}, given))
+    _refuse_changes(config, saved, keys)
+    if not trust:
+        _refuse_code(config, keys, path)
     if config.value.learned and not saved["value"]["learned"]:
         raise UserError(f"{path} was trained with value=none, so it has no value to load")
+    config = settle(config, Sizes.of(observation_space, action_space))
+    config.planner.force_offsets |= "value.kind" in keys and kind_of(config).leads
     if config.value.learned and (changed := [key for key in _GOAL if getattr(config, key) != saved[key]]):
         warnings.warn(f"the value was learned for another {changed[0]}, so planning goes without it", stacklevel=2)
         config.value.learned = False
-    if saved["value"]["kind"] == "action" and not config.value.learned and "planner.horizon" not in keys:
+    if kind_of(config).leads and not config.value.learned and "planner.horizon" not in keys:
         config.planner.horizon = max(config.planner.horizon, _HORIZON_ALONE)
-    parts = build_fastest(config, observation_space, action_space)
-    restore(parts.tensors(), contents["weights"])
+    with computing(config.threads):
+        parts = build_fastest(config, observation_space, action_space)
+        restore(parts.tensors(), contents["weights"])
+    assert parts.model is not None
     controller = Controller(parts, path if path.is_dir() else path.parent, contents["offline"])
-    controller._rehearse(contents["weights"]["model.inputs.table"][0].numpy())
+    controller._rehearse(parts.model.decode(parts.model.inputs.mean).cpu().numpy())
     return controller
 
 
 def mpc(
     dynamics: Callable[[Tensor, Tensor], Tensor],
     reward: Callable[[Tensor, Tensor, Tensor], Tensor],
-    observation_space: Space,
-    action_space: Space,
-    overrides: Sequence[str] = (),
+    observation_space: gym.Space,
+    action_space: gym.Space,
+    overrides: Overrides = (),
     termination: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
 ) -> Controller:
     """Plan on `dynamics(obs, action) -> next_obs` and `reward(obs, action, next_obs)`, with no learning."""
-    defaults = [
-        "env=gym",
-        "value=none",
-        "device=cpu",
-        "planner.horizon=40",
-        "planner.population=256",
-        "planner.iterations=4",
-    ]
-    keys = {key_of(override) for override in _listed(overrides)}
-    config = parse_config(compose([*(d for d in defaults if key_of(d) not in keys), *overrides])[0])
-    if config.value.learned or config.backend == "fused":
-        raise UserError("value=learned and backend=fused need a learned model: leave them out with known dynamics")
-    functions = {"dynamics": dynamics, "reward": reward, "termination": termination}
-    controller = Controller(build(config, observation_space, action_space, "torch", **functions))  # type: ignore[arg-type]
+    given = _with_defaults(listed(overrides), _MPC)
+    tree, path = compose(given)
+    config = parse_config(resolve(tree, given, path)[0])
+    if config.value.learned or config.backend == "fused" or config.model.network:
+        raise UserError(
+            "value=learned, model.network and backend=fused need a learned model: leave them out with known dynamics"
+        )
+    with computing(config.threads):
+        spaces = (observation_space, action_space)
+        controller = Controller(build(config, *spaces, dynamics=dynamics, reward=reward, termination=termination))
     controller._rehearse(np.ones(observation_size(observation_space), np.float32))
     return controller
 
 
-def _compose_over(saved: dict, overrides: Sequence[str]) -> dict:
-    """Composes the overrides so that those of the saved planner's own settings are known keys."""
-    forced = [f"++{o.lstrip('+')}" if key_of(o).startswith("planner.") else o for o in overrides]
-    return compose(forced)[0] if overrides else saved
+def _with_defaults(overrides: list[str], defaults: list[str]) -> list[str]:
+    keys = {key_of(override) for override in overrides}
+    return [*(default for default in defaults if key_of(default) not in keys), *overrides]
 
 
-def _listed(overrides: Sequence[str]) -> Sequence[str]:
-    if isinstance(overrides, str):
-        raise UserError(f"overrides is a list of strings, such as {overrides.split()}")
-    return overrides
+def _refuse_changes(config: Config, saved: dict[str, Any], keys: list[str]) -> None:
+    """A network may be named again, where its class has moved or to vouch for it."""
+    old, new = dotted(saved), dotted(config.plain())
+    for key in keys:
+        free = key in ("model.network", "model.sample_noise") or (key == "value.kind" and old[key] == new[key])
+        if under(key, ("model", "env", "value.hidden", "value.kind")) and not free:
+            raise UserError(f"{key} cannot change at load time: the weights were learned with the saved setting")
+
+
+def _refuse_code(config: Config, keys: list[str], path: Path) -> None:
+    """Code that an override names is the caller's own choice."""
+    planner = None if config.planner._target_ in NAMES else config.planner._target_
+    named = {"reward": config.reward, "termination": config.termination, "model.network": config.model.network}
+    for key, source in (named | {"planner": planner}).items():
+        if source is not None and key not in keys and f"{key}._target_" not in keys:
+            raise UserError(
+                f"{path} names the {key} {source}, and importing it runs code: pass trust=True if you trust it"
+            )

@@ -1,19 +1,20 @@
 """The user's handle on an agent."""
 
-import math
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
-from torch import Tensor
+from gymnasium import Space
 
-from rlloop.assembly.build import Parts
-from rlloop.envs.spaces import flatten
+from rlloop.acting.agent import Decision
+from rlloop.assembly.parts import Parts
+from rlloop.envs.spaces import flatten, is_batch
+from rlloop.protocols import encode
 from rlloop.run import checkpoint, folder
 from rlloop.support.errors import UserError
-from rlloop.support.machine import using_threads
+from rlloop.support.machine import computing
 from rlloop.support.seeding import derive_seed
 
 
@@ -25,11 +26,10 @@ class Forecast(NamedTuple):
     terminated: np.ndarray  # [members,H] bool
 
 
-class _Memory(NamedTuple):
+class _State(NamedTuple):
     """What `predict` carries from call to call."""
 
-    plan: Tensor  # [B,...]
-    values: np.ndarray  # [B,V] the action being held
+    last: Decision
     ages: np.ndarray  # [B] env steps since the episode's start
 
 
@@ -38,79 +38,80 @@ class Controller:
 
     def __init__(self, parts: Parts, run_dir: Path | None = None, offline: bool = False) -> None:
         self._parts, self._agent, self._offline = parts, parts.agent, offline
-        self._curiosity = -parts.config.offline.penalty if offline else 0.0
+        self._optimism = -parts.config.offline.penalty if offline else 0.0
         self.run_dir = run_dir
         self.action_repeat: int = parts.config.env.action_repeat
         self.observation_space: Space = parts.observation_space
         self.action_space: Space = parts.actions.space
         self.reset()
 
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of the settings in use."""
+        return self._parts.config.plain()
+
     def reset(self) -> None:
         """Call at each episode's start."""
-        self._plan, self._decisions = self._agent.planner.init(1), 0
+        with self._computing():
+            self._last, self._decisions = self._agent.start(1), 0
 
     def act(self, obs: Any) -> Any:
         """One decision, to be held for `action_repeat` env steps."""
-        values, self._plan = self._decide(self._one(obs), np.zeros(1, bool), self._plan, self._decisions)
+        first, seed = np.array([self._decisions == 0]), self._seed(self._decisions)
+        with self._computing():
+            self._last = self._agent.act(self._one(obs), first, self._last, seed, self._optimism)
         self._decisions += 1
-        return self._parts.actions.to_env(values[0])
+        return self._parts.actions.to_env(self._last.action[0])
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
     ) -> tuple[np.ndarray, Any]:
         """As in Stable-Baselines3: call it at every env step, and pass `state` back. It holds repeated actions."""
         obs = self._flat(observation)
-        actions, count = self._parts.actions, len(obs)
-        if state is None:
-            held = np.zeros((count, actions.value_size), np.float32)
-            state = _Memory(self._agent.planner.init(count), held, np.zeros(count, int))
-        if len(state.ages) != count:
-            raise UserError(f"state is for {len(state.ages)} envs, but there are {count} observations")
-        ages = np.where(False if episode_start is None else np.ravel(episode_start), 0, state.ages)
-        due = (ages % self.action_repeat == 0).nonzero()[0]
-        plan, values = state.plan.clone(), state.values.copy()
-        if len(due):
-            counter = int(ages.max()) // self.action_repeat if deterministic else int(torch.randint(2**31, ()))
-            values[due], plan[due] = self._decide(obs[due], ages[due] == 0, plan[due], counter)
-        batch = np.array([actions.to_env(row) for row in values])
-        return batch if _is_batch(self.observation_space, observation) else batch[0], _Memory(plan, values, ages + 1)
+        with self._computing():
+            last, ages = state or _State(self._agent.start(len(obs)), np.zeros(len(obs), int))
+            if len(ages) != len(obs):
+                raise UserError(f"state is for {len(ages)} envs, but there are {len(obs)} observations")
+            ages = np.where(False if episode_start is None else np.ravel(episode_start), 0, ages)
+            if (due := ages % self.action_repeat == 0).any():
+                counter = int(ages.max()) // self.action_repeat if deterministic else int(torch.randint(2**31, ()))
+                last = self._agent.act_where(due, obs, ages == 0, last, self._seed(counter), self._optimism)
+        batch = np.array([self._parts.actions.to_env(row) for row in last.action], self.action_space.dtype)
+        return batch if is_batch(self.observation_space, observation) else batch[0], _State(last, ages + 1)
 
     def imagine(self, obs: Any, actions: Any) -> Forecast:
         """The model's forecast from one observation under H actions, in the env's units."""
         codec, agent = self._parts.actions, self._agent
-        values = torch.as_tensor(np.array(actions, np.float32), device=agent.device)
-        if not values.ndim or not len(values) or values.numel() != len(values) * codec.value_size:
-            raise UserError(f"actions has shape {tuple(values.shape)}: give H actions from {self.action_space}")
-        values = values.reshape(len(values), -1)
-        if not codec.allows(values).all():
+        own = np.array(actions, np.float64)
+        if not own.ndim or not len(own) or own.size != len(own) * codec.width:
+            raise UserError(f"actions has shape {own.shape}: give H actions from {self.action_space}")
+        given = torch.tensor(codec.from_env(own)[None], dtype=torch.float32, device=agent.device)
+        if not codec.allows(given).all():
             raise UserError(f"some of the actions lie outside {self.action_space}")
-        with torch.no_grad(), using_threads(self._parts.config.threads):
-            z = agent.model.encode(torch.tensor(self._one(obs), device=agent.device))
-            paths = agent.imagination.unroll(z, codec.encode(values)[None, None], None)
-        ended = paths.terminated > 0
-        columns = (paths.states[1:], paths.end_rewards.where(ended, paths.rewards), ended)
-        return Forecast(*(column[:, :, 0, 0, 0].transpose(0, 1).cpu().numpy().copy() for column in columns))
+        with agent.turn.lock, self._computing(), torch.no_grad():
+            _, z = encode(agent.model, torch.tensor(self._one(obs), device=agent.device), codec.width)
+            seen, rewards, ended = (column[:, 0].cpu().numpy() for column in agent.imagination.forecast(z, given))
+        return Forecast(seen[:, 1:].copy(), rewards.copy(), ended.copy())
 
     def save(self, path: str | Path) -> None:
         """Write a folder that `rlloop.load` opens. It holds no buffer, so it cannot be resumed."""
-        path = Path(path)
+        path = Path(path).expanduser()
         if self._parts.model is None:
             raise UserError("a controller on known dynamics has nothing learned to save: call rlloop.mpc again")
         taken = (path / checkpoint.NAME).exists() and "training" in checkpoint.read(path, lazy=True)
         if taken or (path / folder.CONFIG).exists():
             raise UserError(f"{path} holds a training run, which is never overwritten: save to another folder")
-        path.mkdir(parents=True, exist_ok=True)
         checkpoint.write(path, self._parts.contents(self._offline))
 
-    def _decide(self, obs: np.ndarray, first: np.ndarray, plan: Tensor, counter: int) -> tuple[np.ndarray, Tensor]:
-        config = self._parts.config
-        with using_threads(config.threads):
-            decision = self._agent.act(obs, first, plan, derive_seed(config.seed, "control", counter), self._curiosity)
-        return decision.values, decision.plan
+    def _seed(self, counter: int) -> int:
+        return derive_seed(self._parts.config.seed, "control", counter)
+
+    def _computing(self) -> AbstractContextManager[None]:
+        return computing(self._parts.config.threads)
 
     def _rehearse(self, obs: np.ndarray) -> None:
-        with using_threads(self._parts.config.threads):
-            self._parts.rehearse(obs[None], self._curiosity)
+        with self._computing():
+            self._parts.rehearse(obs[None], self._optimism)
 
     def _flat(self, obs: Any) -> np.ndarray:
         flat = flatten(self.observation_space, obs)
@@ -123,11 +124,3 @@ class Controller:
         if len(flat) != 1:
             raise UserError(f"expected one observation, not {len(flat)}: use predict for a batch")
         return flat
-
-
-def _is_batch(space: Space, obs: Any) -> bool:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        key: Any = next(iter(space.keys())) if isinstance(space, spaces.Dict) else 0
-        return _is_batch(space[key], obs[key])
-    shape = space.shape or ()
-    return np.ndim(obs) > len(shape) or np.size(obs) > math.prod(shape)

@@ -1,4 +1,4 @@
-"""python -m rlloop.evaluate run=outputs/RUN [episodes=20] [seed=1000] [video=true] [planner=mppi ...]"""
+"""python -m rlloop.evaluate run=RUN [episodes=20] [seed=1000] [video=true] [--config-dir DIR] [KEY=VALUE ...]"""
 
 import os
 import sys
@@ -24,7 +24,7 @@ def main() -> None:
         request = parse(Request, own | {"video": video})
         if request.video and sys.platform == "linux" and "DISPLAY" not in os.environ:
             os.environ.setdefault("MUJOCO_GL", "egl")
-        result = assess(request, [f"{key}={value}" for key, value in pairs if key not in _DEFAULTS])
+        result = assess(request, [argument for argument in sys.argv[1:] if argument.partition("=")[0] not in _DEFAULTS])
     interval = " (95% interval {:.1f} to {:.1f})".format(*result["interval"]) if result["interval"] else ""
     print(f"{result['env']}, {result['planner']}, {request.episodes} episode(s) from seed {request.seed}")
     print(f"mean return {result['mean_return']:.1f}{interval}")

@@ -10,10 +10,11 @@ from tqdm import tqdm
 
 from rlloop.acting.collector import Collector
 from rlloop.acting.explorer import Explorer
-from rlloop.data.buffer import ReplayBuffer
-from rlloop.learners.schedule import Learning
+from rlloop.learners.schedule import Schedule
 from rlloop.protocols import Metrics
 from rlloop.run.signals import Signals
+
+Callback = Callable[[int, Metrics], object]
 
 
 @dataclass
@@ -31,18 +32,21 @@ class Progress:
 
 @dataclass
 class Loop:
-    buffer: ReplayBuffer
     collector: Collector | None  # None for a dataset with no env
     explorer: Explorer
-    learning: Learning
+    schedule: Schedule
     evaluate: Callable[[Callable[[], None]], Metrics] | None
     log: Callable[[int, Metrics], None]
     save: Callable[[], None]
     signals: Signals
     progress: Progress
     warmup: int
+    capacity: int
     eval_every: int
     save_every: int
+    shares_env: bool = False  # whether evaluation steps the training env
+    callback: Callback | None = None
+    _stopped: bool = False
     _planning: list[Metrics] = field(default_factory=list)
 
     @property
@@ -50,19 +54,19 @@ class Loop:
         return self.collector.steps if self.collector else 0
 
     def run(self, steps: int) -> None:
-        learning, progress = self.learning, self.progress
-        for _ in tqdm(range(learning.rounds, learning.offline_rounds), "offline", leave=False, disable=None):
+        schedule, progress = self.schedule, self.progress
+        for _ in tqdm(range(schedule.rounds, schedule.offline_rounds), "offline", leave=False, disable=None):
             with self._timed("train_seconds"):
-                progress.pending |= learning.offline_round()
+                progress.pending |= schedule.offline_round()
             self._obey_signals()
         with tqdm(total=steps, initial=self.step, unit="step", leave=False, disable=None) as bar:
             self._close_step(steps)
-            while self.collector and (before := self.step) < steps:
+            while self.collector and (before := self.step) < steps and not self._stopped:
                 with self._timed("train_seconds"):
                     self._collect(self.collector)
-                    if learning.due:
-                        progress.pending |= learning.online_round() | self._gauges()
-                progress.eval_due = _crossed(before, self.step, self.eval_every)
+                    if schedule.due:
+                        progress.pending |= schedule.online_round() | self._gauges()
+                progress.eval_due |= bool(self.evaluate) and _crossed(before, self.step, self.eval_every)
                 self._close_step(steps)
                 if _crossed(before, self.step, self.save_every) and self.step < steps:
                     self.save()
@@ -74,11 +78,11 @@ class Loop:
     def _collect(self, collector: Collector) -> None:
         with self._saving_on_error():
             obs, first = collector.observe()
-            warming_up = self.buffer._added < self.warmup or not self.learning.rounds or self.explorer.aimless
+            warming_up = self.schedule.source.added < self.warmup or not self.schedule.rounds or self.explorer.aimless
             began = time.perf_counter()
             decision = self.explorer.choose(obs, first, warming_up)
             latency = time.perf_counter() - began
-            ended = collector.step(decision.values)
+            ended = collector.step(decision.action)
         self.explorer.commit(decision)
         if not warming_up:
             stats = {name: float(values.mean()) for name, values in decision.stats.items()}
@@ -88,21 +92,30 @@ class Loop:
             self.progress.pending |= {"train/return": reward, "train/length": length}
 
     def _close_step(self, steps: int) -> None:
-        progress = self.progress
-        if self.evaluate and (progress.eval_due or self.step >= steps) and progress.eval_step != self.step:
+        progress, shared = self.progress, self.collector if self.shares_env else None
+        due = self.step >= steps or (progress.eval_due and (shared is None or shared.between_episodes))
+        if self.evaluate and due and progress.eval_step != self.step:
             with self._timed("eval_seconds"), self._saving_on_error():
+                if shared:
+                    shared.release()
                 progress.pending |= self.evaluate(self._obey_signals)
             progress.eval_step, progress.eval_return = self.step, progress.pending["eval/return"]
+            progress.eval_due = False
         if progress.pending:
-            self.log(self.step, progress.pending | {"train/seconds": progress.train_seconds})
-        progress.pending, progress.eval_due = {}, False
+            metrics = progress.pending | {"train/seconds": progress.train_seconds}
+            self.log(self.step, metrics)
+            progress.pending = {}
+            if self.callback:
+                with self._saving_on_error():
+                    answer = self.callback(self.step, metrics)
+                self._stopped = isinstance(answer, bool | np.bool_) and not answer
 
     def _gauges(self) -> Metrics:
         decisions, self._planning = self._planning, []
         means = {
             f"planner/{name}": sum(d[name] for d in decisions) / len(decisions) for d in decisions[:1] for name in d
         }
-        return means | {"buffer/fill": self.buffer.size / self.buffer.capacity}
+        return means | {"buffer/fill": len(self.schedule.source) / self.capacity}
 
     def _obey_signals(self) -> None:
         if self.signals.waiting:
@@ -114,7 +127,7 @@ class Loop:
         """Only for code that leaves the run at a step boundary when it fails."""
         try:
             yield
-        except Exception:
+        except (Exception, SystemExit):
             self.save()
             raise
 

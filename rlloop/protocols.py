@@ -1,21 +1,29 @@
-"""The shared records and seams.
+"""The shared records and the seams.
 
-B envs, N candidates, H horizon, A action size, E members, P particles, M rows per member, Z state size.
-Actions here are on the planner's scale, [-1, 1].
+B envs, N candidates, H horizon, E members, P particles, M rows, O observation size, Z state size.
+An action is [V] in the env's units, or a point [A] on the planner's scale, [-1, 1].
 """
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, Self
 
 from torch import Generator, Tensor
 
 Metrics = dict[str, float]
 
-Objective = Callable[[Tensor], Tensor]
-"""actions[B,N,H,A] -> returns[B,N]"""
+Score = Callable[[Tensor], Tensor]
+"""What a planner is given as its objective: points[B,N,H,A] -> returns[B,N]"""
 
 TransitionFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""obs[M,Z], action[M,*], next_obs[M,Z] -> [M], all in the env's own units."""
+"""obs[M,O], action[M,V], next_obs[M,O] -> [M], all in the env's own units."""
+
+Loss = Callable[..., tuple[Tensor, Tensor]]
+"""(a network's outputs[E,out,M], what they are judged by...) -> the sum to descend, and a figure to log."""
+
+Function = Callable[..., tuple[Tensor, ...]]
+Compiler = Callable[[Function, Iterable[Tensor]], Function]
+"""(function, the tensors that it changes in place) -> a function that does the same."""
 
 
 class Prediction(NamedTuple):
@@ -37,14 +45,83 @@ class Trajectories(NamedTuple):
     terminated: Tensor  # [H,E,B,P,N] 0 or 1
 
 
+class Steps(NamedTuple):
+    """Real steps, as rows [M,*] or windows [M,L,*]. A sampler gives O and V columns, and a learner gets Z and A."""
+
+    states: Tensor
+    actions: Tensor
+    rewards: Tensor  # [*,1]
+    next_states: Tensor
+    dones: Tensor  # [*,1] terminated, never truncated
+    known: Tensor  # [*,1] false at a logged end whose next observation was not kept
+    mask: Tensor  # [*,1] false where a window has run out, and repeats its last step
+
+
 class Model(Protocol):
+    """Only the model knows what its states mean. All else reaches them through `observe` and `decode`."""
+
     members: int
 
-    def encode(self, obs: Tensor) -> Tensor:
-        """obs[*,O] -> z[*,Z]"""
+    def initial(self, batch: int) -> Tensor:
+        """The carry[B,C], which holds what the model remembers, before any observation."""
+
+    def observe(self, carry: Tensor, obs: Tensor, previous_action: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+        """obs[B,O] and the action[B,V] before it, or NaN -> the next carry and z[B,Z]. Where first[B], it forgets."""
 
     def step(self, z: Tensor, action: Tensor, noise: Tensor | None) -> Prediction:
         """z[E,M,Z], action[E,M,A], standard normal noise[E,M,Z] or None for the mean."""
+
+    def decode(self, z: Tensor) -> Tensor:
+        """z[*,Z] -> obs[*,O]"""
+
+
+class Network(Protocol):
+    """E members side by side. All that is trained is a view of the flat `params`."""
+
+    members: int
+    params: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """x[E,in,M] or [in,M] -> [E,out,M]"""
+
+    def training(self) -> AbstractContextManager[Sequence[Tensor]]:
+        """Inside it, autograd follows the weights, which it gives in the order of `params`."""
+
+    def tensors(self) -> dict[str, Tensor]: ...
+
+
+class Trainer(Protocol):
+    def step(self, loss: Loss, inputs: Tensor, *given: Any, rate: Tensor) -> Tensor:
+        """One gradient step on `loss(network(inputs), *given)`. Gives the loss's figure."""
+
+    def tensors(self) -> dict[str, Tensor]: ...
+
+
+class Sampler(Protocol):
+    """Some of the stored rows."""
+
+    def __len__(self) -> int: ...
+
+    def draw(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
+        """Row numbers, with replacement."""
+
+    def rows(self, rows: Tensor) -> Steps: ...
+
+    def windows(self, starts: Tensor, length: int) -> Steps: ...
+
+    def pieces(self, size: int) -> Iterator[Steps]:
+        """Every row once."""
+
+    def near_ends(self) -> Self:
+        """The rows that terminate, or whose next row does: both sides of the boundary."""
+
+
+class Learner(Protocol):
+    def update(self, source: Sampler, rng: Generator, steps: int, optimism: float = 0.0) -> Metrics:
+        """Take `steps` gradient steps. `optimism` is the objective's, for a learner that imagines."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that an exact resume needs, beside the weights."""
 
 
 class Rollout(Protocol):
@@ -55,26 +132,52 @@ class Rollout(Protocol):
         """
 
 
+class Imagines(Protocol):
+    def unroll(self, z: Tensor, actions: Tensor, rng: Generator | None, follow_prior: bool = False) -> Trajectories:
+        """A rollout that draws its own noise, and is paid and ended as the user's functions say."""
+
+
+class Objective(Protocol):
+    """`optimism` weighs the members' disagreement: above 0 while collecting, and below 0 offline."""
+
+    def returns(self, paths: Trajectories, optimism: float = 0.0) -> Tensor:
+        """-> [B,N], the mean over members and particles."""
+
+    def __call__(self, paths: Trajectories, optimism: float = 0.0, capped: bool = False) -> Tensor:
+        """-> scores[B,N], which rank candidates by their breach and then by their return."""
+
+
 class Planner(Protocol):
+    """It may also set `needs_gradients` and `accepts_offsets`; both are false if it does not."""
+
     def init(self, batch: int) -> Tensor:
         """The plan[B,...] at an episode's start."""
 
     def __call__(
-        self, objective: Objective, plan: Tensor, rng: Generator, proposals: Tensor | None
+        self, objective: Score, plan: Tensor, rng: Generator, proposals: Tensor | None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Search from plan[B,...] and proposals[B,K,H,A]; give action[B,A], the next plan and stats[B]."""
 
 
-class Imagines(Protocol):
-    """What the value's learner needs of `rollout.imagination.Imagination`."""
+class Accelerator(Protocol):
+    """Gives a twin of each part that costs time. Twins hold the same tensors, so checkpoints do not tell them apart."""
 
-    discount: float
-    terminal_reward: float
+    name: str
+    fixed_batch: bool  # whether each new batch size is costly
 
-    def unroll(self, z: Tensor, actions: Tensor, rng: Generator | None, follow_prior: bool = False) -> Trajectories: ...
+    def supports(self, model: Model, planner: Planner, functions: bool) -> bool:
+        """`functions` is whether the user gave a reward or a termination."""
 
-    def relabel(
-        self, obs: Tensor, values: Tensor, next_obs: Tensor, rewards: Tensor, terminated: Tensor
-    ) -> tuple[Tensor, Tensor]: ...
+    def network(self, reference: Any) -> Any: ...
 
-    def score(self, paths: Trajectories, curiosity: float = 0.0) -> Tensor: ...
+    def trainer(self, network: Any, weight_decay: float) -> Trainer: ...
+
+    def rollout(self, model: Any, actions: Any, value: Any) -> Rollout: ...
+
+    def compile(self, function: Function, mutated: Iterable[Tensor]) -> Function: ...
+
+
+def encode(model: Model, obs: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """obs[M,O] with no past, where actions are `width` wide -> the carry and z[M,Z]."""
+    unknown = obs.new_full((1, 1), float("nan")).expand(len(obs), width)
+    return model.observe(model.initial(len(obs)), obs, unknown, unknown[:, 0].isnan())

@@ -36,7 +36,6 @@ def main() -> None:
         groups, out = group_runs(runs), args.out or args.folders[0]
         text = render.table(groups, _thresholds({run.env for run in runs}, args.threshold), left_out)
         print(text)
-        out.mkdir(parents=True, exist_ok=True)
         write_text(out / "report.md", text + ("\n![Learning curves](curves.png)\n" if groups else ""))
         if not groups:
             raise UserError("no run is finished and evaluated, so there are no curves")

@@ -9,7 +9,10 @@ from gymnasium import spaces
 
 import rlloop
 from rlloop import train
-from rlloop.assembly.build import build
+from rlloop.assembly.build import Reference, build
+from rlloop.assembly.values import settle
+from rlloop.fast.cpu import Fused
+from rlloop.fast.cuda import Graphed, Trimmed
 from rlloop.run import checkpoint
 from rlloop.settings.composition import compose
 from rlloop.settings.config import parse_config
@@ -39,15 +42,25 @@ POINT = ["env=gym", "env.id=toys:Point-v0", *TINY]
 ACTIONS = "value.kind=action"
 
 
-def learn(env, folder, *overrides):
-    return rlloop.learn(env, [*TINY, f"hydra.run.dir={folder}", *overrides])
+def learn(env, folder, *overrides, **more):
+    return rlloop.learn(env, [*TINY, f"hydra.run.dir={folder}", *overrides], **more)
+
+
+def settings(sizes, *overrides):
+    return settle(parse_config(compose(["env=gym", *overrides])[0]), sizes)
+
+
+def accelerator(backend, device):
+    return {"torch": Reference(), "fused": Fused(True), "cuda_trimmed": Trimmed(), "cuda_graph": Graphed(device, True)}[
+        backend
+    ]
 
 
 def make_parts(*overrides, backend="torch", states=3, action_space=None, device=None):
     """With a value of states, unless the overrides say otherwise."""
     both = (spaces.Box(-9, 9, (states,)), action_space or spaces.Box(-1, 1, (2,)))
-    config = parse_config(compose(["env=gym", *TINY, *overrides])[0], Sizes.of(*both), "state")
-    return build(config, *both, backend, device=device)
+    config = settings(Sizes.of(*both), *TINY, "value.kind=state", *overrides)
+    return build(config, *both, [accelerator(backend, device)], device=device)
 
 
 def scramble(parts, seed=0):
@@ -89,6 +102,7 @@ def training_state(folder):
     """All of a checkpoint that decides what happens next, as flat comparable data."""
     contents = checkpoint.read(Path(folder))
     del contents["training"]["progress"], contents["training"]["log_bytes"], contents["config"]
+    contents["training"].pop("origin", None)
 
     def leaves(node, path):
         if isinstance(node, dict | list):

@@ -9,7 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 import rlloop
 from rlloop.run import checkpoint
-from rlloop.settings.composition import CONFIG_DIR
+from rlloop.settings.loader import CONFIG_DIR
 
 PLANNERS = ["cem", "icem", "mppi", "random"]
 START = np.array([0.8, -0.5], np.float32)
@@ -32,7 +32,7 @@ def end_of_episode(controller, env_id="Point-v0"):
     return obs, steps
 
 
-@pytest.mark.parametrize("planner", PLANNERS)
+@pytest.mark.parametrize("planner", [*PLANNERS, "gradient"])
 def test_any_planner_solves_the_task_with_the_saved_budget(run, planner):
     controller = rlloop.load(run, overrides=[f"planner={planner}"])
     config = controller._parts.config.planner
@@ -43,7 +43,7 @@ def test_any_planner_solves_the_task_with_the_saved_budget(run, planner):
 def test_a_new_goal_needs_no_new_data(run):
     with pytest.warns(UserWarning, match="another reward"):
         controller = rlloop.load(run, overrides=["reward=toys.near_corner"])
-    assert controller._parts.backend == "fused"
+    assert controller._parts.accelerator.name == "fused"
     np.testing.assert_allclose(end_of_episode(controller)[0], 0.7, atol=0.1)
 
 
@@ -101,10 +101,10 @@ def test_stable_baselines_evaluates_it(run, envs):
 @pytest.mark.parametrize("planner", PLANNERS)
 def test_a_reset_clears_one_envs_warm_start(run, planner):
     agent = rlloop.load(run, overrides=[f"planner={planner}", "planner.horizon=1"])._agent
-    obs, fresh = np.stack([START, -START]) / 8, agent.planner.init(2)
+    obs, fresh = np.stack([START, -START]) / 8, agent.start(2)
     warm = fresh
     for seed in range(2, 30):  # until no single search is likely to beat it
-        warm = agent.act(obs, np.zeros(2, bool), warm, seed).plan
+        warm = agent.act(obs, np.zeros(2, bool), warm, seed)
     mixed, cold, kept = (
         agent.act(obs, np.array(first), plan, 1).plan
         for first, plan in [([True, False], warm), ([False, False], fresh), ([False, False], warm)]

@@ -9,10 +9,11 @@ import pytest
 import yaml
 from helpers import ROOT, call
 
-from rlloop.settings.composition import CONFIG_DIR, compose
+from rlloop.settings.composition import compose
 from rlloop.settings.config import parse_config
-from rlloop.settings.recipes import fill
-from rlloop.settings.schema import dotted
+from rlloop.settings.loader import CONFIG_DIR
+from rlloop.settings.recipes import PLAIN
+from rlloop.support.keys import dotted
 
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
 
@@ -38,9 +39,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_the_reference_lists_every_key_with_its_default():
     rows = re.findall(r"^\| `([\w.]+)` \| `([^`]+)` \|", (ROOT / "docs/config.md").read_text(), re.M)
     listed = {key: yaml.safe_load(default) for key, default in rows if "," not in default or "[" in default}
-    tree = fill(compose(["env=gym"])[0], {})
-    tree["planner"] = {key: tree["planner"][key] for key in ("horizon", "population", "iterations")}
-    assert listed == dotted(tree) | {"env.kwargs": {}, "buffer.device": "${device}"}
+    tree = compose(["env=gym"])[0]
+    tree["planner"] = {key: tree["planner"][key] for key in ("horizon", "population", "iterations", "force_offsets")}
+    plain = {key: PLAIN[key] if value == "auto" and key in PLAIN else value for key, value in dotted(tree).items()}
+    assert listed == plain | {"env.kwargs": {}, "model.kwargs": {}, "buffer.device": "${device}"}
 
 
 @pytest.mark.parametrize("planner", sorted((CONFIG_DIR / "planner").glob("*.yaml")), ids=lambda path: path.stem)

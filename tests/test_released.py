@@ -13,7 +13,7 @@ from helpers import ROOT, call
 
 import rlloop
 from rlloop import train
-from rlloop.run import checkpoint, logs
+from rlloop.run import checkpoint, formats, logs
 
 FIXTURES = ROOT / "tests/fixtures"
 RUNS = sorted(path.name for path in FIXTURES.glob("format*"))
@@ -44,7 +44,7 @@ def test_released_keys_and_options_are_still_there(capsys):
 
 
 def test_there_is_a_stored_run_of_each_format():
-    assert {checkpoint.read(FIXTURES / run)["version"] for run in RUNS} == set(range(1, checkpoint.VERSION + 1))
+    assert {checkpoint.read(FIXTURES / run)["version"] for run in RUNS} == set(range(1, formats.VERSION + 1))
 
 
 @pytest.mark.parametrize("backend", ["fused", "torch"])
@@ -76,3 +76,15 @@ def test_a_stored_run_resumes_in_mid_episode_with_its_rows_and_logs(run):
     assert all(after[name][:count].equal(rows[name]) for name in ("states", "actions", "rewards", "truncated"))
     assert len(after["states"]) == count + 50 and logs.read(Path("run"))[: len(lines)] == lines
     assert any("model/loss" in line for line in logs.read(Path("run"))[len(lines) :])
+
+
+@pytest.mark.parametrize("run", [run for run in RUNS if run < "format3"])
+def test_old_optimiser_states_keep_their_meaning(run):
+    """Their moments were stored with the bias already corrected."""
+    stored, now = (
+        read(FIXTURES / run / "checkpoint.pt")["training"]["learning"]["optimisers"]
+        for read in (torch.load, checkpoint.read)
+    )
+    for name in ("model.adam", "value.critics", "value.prior"):
+        bias = 1 - torch.tensor([[0.9], [0.99]]) ** now[f"{name}.steps"]
+        torch.testing.assert_close(now[f"{name}.moments"] / bias, stored[f"{name}.moments"])

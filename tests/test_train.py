@@ -36,7 +36,7 @@ def test_pendulum_really_learns_and_the_run_shows_it(tmp_path):
 def test_the_wheel_trains_outside_the_checkout(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     zipfile.ZipFile(wheel).extractall("site")
-    script = "import rlloop.train as t; print(t.CONFIG_DIR); t.main()"
+    script = "import rlloop.train, rlloop.settings.loader as s; print(s.CONFIG_DIR); rlloop.train.main()"
     result = spawn("-c", script, *TINY, "backend=torch", PYTHONPATH=str(tmp_path / "site"))
     assert result.returncode == 0 and str(tmp_path / "site/rlloop/configs") in result.stdout, result.stderr
 
@@ -49,7 +49,7 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
         ("+model.member=2", "did you mean model.members?"),
         ("+planner.horizn=2", "did you mean planner.horizon?"),
         ("planner.temperature=2", "unknown key planner.temperature"),
-        ("planner=cme", "use one of cem, icem, mppi, random"),
+        ("planner=cme", "use one of cem, gradient, icem, mppi, random"),
         ("env=Pendulum-v1", "env=gym env.id="),
         ("steps=-1", "steps must be at least 0"),
         ("steps=1.5", "steps must be a whole number"),

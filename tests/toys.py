@@ -56,6 +56,8 @@ class Point(gym.Env):
         if at and self.count == int(at):
             if name == "raise":
                 raise KeyError("a fault in the env")
+            if name == "exit":
+                raise SystemExit(3)
             os.kill(os.getpid(), getattr(signal, name))
         self.x = self.x + 0.2 * action + self.np_random.normal(0, 0.002, 2)
         return (self.x.astype(np.float32), -float(np.abs(self.x).sum()), bool(np.abs(self.x).max() > 1.5), False, {})
@@ -105,3 +107,43 @@ class Constant:
 
     def __call__(self, objective, plan, rng, proposals):
         return torch.full((len(plan), self.action_dim), self.level), plan + 1, {}
+
+
+class Whole(Constant):
+    """Asks for the slope at its action, as a user's first gradient planner would."""
+
+    needs_gradients = True
+
+    def __init__(self, action_dim, horizon, iterations):
+        self.action_dim, self.horizon, self.iterations = action_dim, horizon, iterations
+
+    def __call__(self, objective, plan, rng, proposals):
+        actions = torch.zeros(len(plan), 1, self.horizon, self.action_dim, requires_grad=True)
+        optimiser = torch.optim.SGD([actions], lr=0.5)
+        for _ in range(4 * self.iterations):
+            optimiser.zero_grad()
+            returns = objective(actions)
+            (-returns.sum()).backward()
+            optimiser.step()
+        return actions[:, 0, 0], plan, {"best_return": returns[:, 0]}
+
+
+class Undeclared(Whole):
+    needs_gradients = False
+
+
+class Offsets(Constant):
+    accepts_offsets = True
+
+
+class Network(torch.nn.Module):
+    """With everything that could break an exact resume: dropout, running statistics, and frozen and unused weights."""
+
+    def __init__(self, n_in, n_out, width=16, dropout=0.1, extra=0):
+        super().__init__()
+        layers = [torch.nn.Linear(n_in, width), torch.nn.BatchNorm1d(width), torch.nn.SiLU(), torch.nn.Dropout(dropout)]
+        self.layers = torch.nn.Sequential(*layers, torch.nn.LazyLinear(n_out + extra))
+        self.gain, self.unused = torch.nn.Parameter(torch.ones(n_in), False), torch.nn.Parameter(torch.ones(2))
+
+    def forward(self, x):
+        return self.layers(x * self.gain)

@@ -1,10 +1,10 @@
 _target_: rlloop.planners.ICEM
-elite_fraction: ${oc.select:auto,0.1}
+elite_fraction: auto
 keep_fraction: 0.3
 decay: 1.25
-rank_decay: ${oc.select:auto,0.5}
-init_std: ${oc.select:auto,2.0}
-std_ratio: ${oc.select:auto,40.0}
+rank_decay: auto
+init_std: auto
+std_ratio: auto
 min_std: 0.02
 momentum: 0.1
 noise_beta: 1.0

@@ -1,5 +1,6 @@
 """From observations to actions."""
 
+import threading
 import warnings
 from typing import NamedTuple
 
@@ -7,18 +8,21 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from rlloop.fast.capture import Compiler, eager
 from rlloop.imagine.imagination import Imagination
-from rlloop.models.value import pushes
-from rlloop.protocols import Model, Planner
+from rlloop.models.value import Value, pushes
+from rlloop.protocols import Accelerator, Objective, Planner, Score
+from rlloop.support.errors import UserError
 
 _TIE = 1e-3  # in standard deviations of the value
 Found = tuple[Tensor, Tensor, dict[str, Tensor]]  # what a planner gives
 
 
 class Decision(NamedTuple):
-    values: np.ndarray  # [B,V] the action, in the env's units
-    plan: Tensor  # [B,...] the next decision's warm start
+    """What to do, and all that the next decision needs of the past."""
+
+    action: np.ndarray  # [B,V] in the env's units; NaN before the first
+    plan: Tensor  # [B,...] the planner's warm start
+    carry: Tensor  # [B,C] the model's memory
     stats: dict[str, np.ndarray]  # each [B]
 
 
@@ -27,82 +31,145 @@ class Agent:
 
     def __init__(
         self,
-        model: Model,
         imagination: Imagination,
+        objective: Objective,
+        value: Value | None,
         planner: Planner,
-        device: torch.device,
+        accelerator: Accelerator,
         horizon: int,
         proposals: int = 0,
-        compiler: Compiler = eager,
+        offsets: bool = False,
     ) -> None:
-        self.model, self.imagination, self.planner, self.device = model, imagination, planner, device
-        self._horizon, self._proposals = horizon, proposals
-        self._rng = Generator(device if device.type == "cuda" else "cpu")
+        """With `offsets`, the planner's points are added to the prior's."""
+        self.imagination, self.objective, self.value, self.planner = imagination, objective, value, planner
+        self.model, self.actions, self.device = imagination.model, imagination.actions, imagination.actions.device
+        self._horizon, self._proposals, self._offsets = horizon, proposals, offsets
+        self._gradients = bool(getattr(planner, "needs_gradients", False))
+        self._rng, self.turn = Generator(self.device if self.device.type == "cuda" else "cpu"), _Turn()
         self._stat_names: list[str] = []
-        self._decide = compiler(self.decide, [])
-        self.fixed_batch = compiler is not eager  # each new batch size costs a recording
+        self._decide, self._fixed_batch = accelerator.compile(self.decide, []), accelerator.fixed_batch
 
-    def act(self, obs: np.ndarray, first: np.ndarray, plan: Tensor, seed: int, curiosity: float = 0.0) -> Decision:
-        """obs[B,O]; first[B] is true where an episode starts, which resets that row's plan."""
-        inputs = torch.from_numpy(np.concatenate([obs, first[:, None]], 1, dtype=np.float32))
-        with torch.inference_mode():
-            outputs, plan = self._decide(inputs, plan, self._rng.manual_seed(seed), curiosity)
-        table = outputs.to("cpu", copy=True).numpy()
-        size = self.imagination.actions.value_size
-        stats = dict(zip(self._stat_names, table[:, size:].T, strict=True))
-        if not np.isfinite(stats.get("best_return", 0.0)).all():
+    def start(self, batch: int) -> Decision:
+        """What stands for the last decision before there has been one."""
+        unknown = np.full((batch, self.actions.width), np.nan, np.float32)
+        return Decision(unknown, self.planner.init(batch).detach(), self.model.initial(batch), {})
+
+    def act(
+        self, obs: np.ndarray, first: np.ndarray, last: Decision, seed: int, optimism: float = 0.0, quiet: bool = False
+    ) -> Decision:
+        """obs[B,O]; first[B] is true where an episode starts, and that row forgets `last`."""
+        inputs, width = _packed(obs, first, last), self.actions.width
+        # Leaving inference mode also turns gradients on.
+        with self.turn.lock, torch.inference_mode(not self._gradients):
+            outputs, plan, carry = self._decide(inputs, last.plan, last.carry, self._rng.manual_seed(seed), optimism)
+            table = outputs.to("cpu", copy=True).numpy()
+            if self._fixed_batch:  # the next replay overwrites them
+                plan, carry = plan.clone(), carry.clone()
+        stats = dict(zip(self._stat_names, table[:, width:].T, strict=True))
+        if not (quiet or np.isfinite(stats.get("best_return", 0.0)).all()):
             warnings.warn("no candidate had a finite imagined return, so the action is arbitrary", stacklevel=2)
-        return Decision(table[:, :size], plan.clone(), stats)
+        return Decision(table[:, :width], plan, carry, stats)
 
-    def decide(self, inputs: Tensor, plan: Tensor, rng: Generator, curiosity: float) -> tuple[Tensor, Tensor]:
-        """inputs[B,O+1] -> [B,V+stats] and the next plan. Packed, so that one copy goes each way.
+    def act_where(
+        self, due: np.ndarray, obs: np.ndarray, first: np.ndarray, last: Decision, seed: int, optimism: float = 0.0
+    ) -> Decision:
+        """As `act` where due[B]; the other rows keep `last`."""
+        rows = np.arange(len(due)) if self._fixed_batch else due.nonzero()[0]
+        some = Decision(last.action[rows], last.plan[rows], last.carry[rows], {})
+        made, kept = self.act(obs[rows], first[rows], some, seed, optimism), due[rows]
+        action, plan, carry = last.action.copy(), last.plan.clone(), last.carry.clone()
+        action[due], plan[due], carry[due] = made.action[kept], made.plan[kept], made.carry[kept]
+        return Decision(action, plan, carry, {})
+
+    def watch(self, obs: np.ndarray, first: np.ndarray, last: Decision) -> Tensor:
+        """The next carry, for a step whose action something else chooses."""
+        return self._observe(_packed(obs, first, last), last.carry)[0]
+
+    def decide(
+        self, inputs: Tensor, plan: Tensor, carry: Tensor, rng: Generator, optimism: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """inputs[B,O+V+1] -> [B,V+stats], the next plan and the next carry. Packed, so that one copy goes each way.
 
         Nothing here reads a tensor on the host, so a CUDA graph can hold all of it.
         """
-        imagination, actions = self.imagination, self.imagination.actions
-        inputs = inputs.to(self.device)
-        z, first = self.model.encode(inputs[:, :-1]), inputs[:, -1] > 0
+        carry, z, first = self._observe(inputs, carry)
         plan = torch.where(first.view(-1, *[1] * (plan.ndim - 1)), self.planner.init(len(z)), plan)
-
-        value = imagination.value
-        search = self._search_offsets if value is not None and value.of_actions else self._search_actions
-        point, plan, stats = search(z, plan, rng, curiosity)
-        values = actions.decode(actions.break_ties(point.nan_to_num(0.0).clamp(-1, 1), rng))
+        search = self._search_offsets if self._offsets else self._search_actions
+        point, plan, stats = search(z, plan.detach() if self._gradients else plan, rng, optimism)
+        action = self.actions.decode(self.actions.break_ties(point.float().nan_to_num(0.0).clamp(-1, 1), rng))
         self._stat_names = list(stats)
-        return torch.column_stack([values, *stats.values()]), plan
+        outputs = torch.column_stack([action, *stats.values()]).float()
+        return (outputs.detach(), plan.detach(), carry) if self._gradients else (outputs, plan, carry)
 
-    def _search_actions(self, z: Tensor, plan: Tensor, rng: Generator, curiosity: float) -> Found:
-        imagination, proposals = self.imagination, self._propose(z, rng)
-        ceiling = imagination.value.ceiling() if imagination.value else None
+    def _observe(self, inputs: Tensor, carry: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        width = self.actions.width
+        obs, previous, flag = inputs.to(self.device).split_with_sizes([inputs.shape[1] - width - 1, width, 1], 1)
+        first = flag.view(-1) > 0
+        return *self.model.observe(carry, obs, previous, first), first
+
+    def _search_actions(self, z: Tensor, plan: Tensor, rng: Generator, optimism: float) -> Found:
+        value, proposals = self.value, self._propose(z, rng)
 
         def objective(candidates: Tensor) -> Tensor:
-            returns = imagination.score(imagination.unroll(z, candidates, rng), curiosity, ceiling)
-            if proposals is None or imagination.value is None:
+            returns = self.objective(self.imagination.unroll(z, candidates, rng), optimism, capped=True)
+            if proposals is None or value is None:
                 return returns
             # Ties go to the prior. Where every safe plan scores the same, a free search drifts to the edge.
-            distance = (candidates - proposals[:, :1]).square_().mean((2, 3))
-            return returns.addcmul_(distance, imagination.value.scale, value=-_TIE)
+            return returns.addcmul((candidates - proposals[:, :1]).square().mean((2, 3)), value.scale, value=-_TIE)
 
-        return self.planner(objective, plan, rng, proposals)
+        return self._search(objective, plan, rng, proposals)
 
-    def _search_offsets(self, z: Tensor, plan: Tensor, rng: Generator, curiosity: float) -> Found:
+    def _search_offsets(self, z: Tensor, plan: Tensor, rng: Generator, optimism: float) -> Found:
         """The planner's actions are added to the prior's, which steers each rollout back from a bad step."""
-        imagination, value = self.imagination, self.imagination.value
+        value = self.value
         assert value is not None
 
         def objective(offsets: Tensor) -> Tensor:
-            returns = imagination.score(imagination.unroll(z, offsets, rng, follow_prior=True), curiosity)
-            return returns.addcmul_(offsets.square().mean((2, 3)), value.scale, value=-_TIE)
+            returns = self.objective(self.imagination.unroll(z, offsets, rng, follow_prior=True), optimism)
+            return returns.addcmul(offsets.square().mean((2, 3)), value.scale, value=-_TIE)
 
-        prior_alone = z.new_zeros(len(z), 1, self._horizon, imagination.actions.size)
-        offset, plan, stats = self.planner(objective, plan, rng, prior_alone)
+        prior_alone = z.new_zeros(len(z), 1, self._horizon, self.actions.size)
+        offset, plan, stats = self._search(objective, plan, rng, prior_alone)
         return value.act(z) + offset, plan, stats
+
+    def _search(self, objective: Score, plan: Tensor, rng: Generator, proposals: Tensor | None) -> Found:
+        """Holds the planner to its side of the seam, where a wrong shape could broadcast into nonsense."""
+        batch, size, name = len(plan), self.actions.size, type(self.planner).__name__
+
+        def checked(points: Tensor) -> Tensor:
+            if points.ndim != 4 or len(points) != batch or points.shape[3] != size:
+                raise UserError(f"{name} scored shape {tuple(points.shape)}: it must be ({batch}, N, H, {size})")
+            if points.requires_grad and not self._gradients:
+                raise UserError(f"{name} asks the objective for gradients: give its class `needs_gradients = True`")
+            returns = objective(points.float())
+            if points.requires_grad and torch.is_grad_enabled() and not returns.requires_grad:
+                raise UserError(f"{name} needs gradients, and your reward or dynamics gives none: use planner=cem")
+            return returns
+
+        found = self.planner(checked, plan, rng, proposals)
+        if found[0].shape != (batch, size):
+            raise UserError(f"{name} gave an action of shape {tuple(found[0].shape)}: it must be {(batch, size)}")
+        return found
 
     def _propose(self, z: Tensor, rng: Generator) -> Tensor | None:
         """[B,K,H,A]: the prior's own rollout, then ones that it steers back after a random first push."""
         if not self._proposals:
             return None
-        offsets = z.new_zeros(len(z), self._proposals, self._horizon, self.imagination.actions.size)
+        offsets = z.new_zeros(len(z), self._proposals, self._horizon, self.actions.size)
         offsets[:, 1:, 0] = pushes(offsets[:, 1:, 0].shape, rng, z.device)
         paths = self.imagination.unroll(z, offsets, rng, follow_prior=True)
         return paths.actions[:, 0, :, 0].permute(1, 2, 0, 3).nan_to_num(0.0)
+
+
+class _Turn:
+    """Threads share the generator and any static buffers, so they decide in turn. A copy gets its own lock."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return _Turn, ()
+
+
+def _packed(obs: np.ndarray, first: np.ndarray, last: Decision) -> Tensor:
+    return torch.from_numpy(np.concatenate([obs, last.action, first[:, None]], 1, dtype=np.float32))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,23 +25,31 @@ class Played:
     steps: int = 0
     terminated: bool = False
 
+    def states(self, agent: Agent) -> torch.Tensor:
+        """[T+1,Z]: what the model made of each observation, when it came."""
+        model, last, states = agent.model, agent.start(1), []
+        obs, previous = (np.array(x, np.float32) for x in (self.observations, [*last.action, *self.actions]))
+        columns = (torch.from_numpy(x).to(agent.device)[:, None] for x in (obs, previous, np.arange(len(obs)) == 0))
+        carry = last.carry
+        for seen in zip(*columns, strict=True):
+            carry, z = model.observe(carry, *seen)
+            states.append(z)
+        return torch.cat(states)
+
 
 def play(
     agent: Agent,
-    make_env: Callable[[], FlatEnv],
+    lend: Callable[[int], AbstractContextManager[list[FlatEnv]]],
     seeds: Sequence[int],
     max_steps: int | None = None,
-    curiosity: float = 0.0,
-    at_once: int = AT_ONCE,
-    on_step: Callable[[FlatEnv], None] = lambda env: None,
+    optimism: float = 0.0,
+    on_step: Callable[[], None] = lambda: None,
 ) -> list[Played]:
-    """One episode from each reset seed, `at_once` of them planned together."""
-    played = []
-    for start in range(0, len(seeds), at_once):
-        some = seeds[start : start + at_once]
-        with ExitStack() as stack:
-            envs = [stack.enter_context(make_env()) for _ in some]
-            played += _play_together(agent, envs, some, max_steps, curiosity, on_step)
+    """One episode from each reset seed. `lend(n)` gives from one to n envs, and they are planned for together."""
+    played: list[Played] = []
+    while left := seeds[len(played) :]:
+        with lend(min(len(left), AT_ONCE)) as envs:
+            played += _play_together(agent, envs, left[: len(envs)], max_steps, optimism, on_step)
     return played
 
 
@@ -52,15 +60,14 @@ def summarise(agent: Agent, played: list[Played]) -> Metrics:
         "eval/return_std": np.std(returns),
         "eval/length": np.mean([episode.steps for episode in played]),
     }
-    imagination = agent.imagination
-    if imagination.value is not None:
-        ends = np.array([[episode.observations[0], episode.observations[-1]] for episode in played])
-        values = imagination.value(agent.model.encode(torch.tensor(ends, device=agent.device))).cpu().numpy()
+    goal = agent.imagination.goal
+    if agent.value is not None:
+        values = agent.value(torch.stack([episode.states(agent)[[0, -1]] for episode in played])).cpu().numpy()
         realised = []
         for episode, last in zip(played, values[:, 1], strict=True):
             rewards = np.array([*episode.rewards, 0.0 if episode.terminated else last])
-            rewards[-2] += imagination.terminal_reward * episode.terminated
-            realised.append(rewards @ imagination.discount ** np.arange(len(rewards)))
+            rewards[-2] += goal.terminal_reward * episode.terminated
+            realised.append(rewards @ goal.discount ** np.arange(len(rewards)))
         metrics |= {"value/predicted_return": values[:, 0].mean(), "value/realised_return": np.mean(realised)}
     return {name: float(number) for name, number in metrics.items()}
 
@@ -70,23 +77,21 @@ def _play_together(
     envs: list[FlatEnv],
     seeds: Sequence[int],
     max_steps: int | None,
-    curiosity: float,
-    on_step: Callable[[FlatEnv], None],
+    optimism: float,
+    on_step: Callable[[], None],
 ) -> list[Played]:
     limit = max_steps or (np.inf if envs[0].has_time_limit else DEFAULT_MAX_STEPS)
     played = [Played([env.reset(seed=seed)[0]]) for env, seed in zip(envs, seeds, strict=True)]
-    plan, going = agent.planner.init(len(envs)), np.ones(len(envs), bool)
+    decision, going = agent.start(len(envs)), np.ones(len(envs), bool)
     while going.any():
-        rows = np.arange(len(envs)) if agent.fixed_batch else going.nonzero()[0]
-        obs = np.stack([played[i].observations[-1] for i in rows])
-        seed = derive_seed(seeds[0], "evaluate", max(len(episode.actions) for episode in played))
-        decision = agent.act(obs, np.zeros(len(rows), bool), plan[rows], seed, curiosity)
-        plan[rows] = decision.plan
-        for i, values in zip(rows[going[rows]], decision.values[going[rows]], strict=True):
+        obs, count = np.stack([episode.observations[-1] for episode in played]), max(len(e.actions) for e in played)
+        seed = derive_seed(seeds[0], "evaluate", count)
+        decision = agent.act_where(going, obs, np.full(len(envs), count == 0), decision, seed, optimism)
+        for i in going.nonzero()[0]:
             env, episode = envs[i], played[i]
-            after, reward, episode.terminated, truncated, _ = env.step(values)
+            after, reward, episode.terminated, truncated, _ = env.step(decision.action[i])
             episode.observations.append(after)
-            episode.actions.append(values)
+            episode.actions.append(decision.action[i])
             episode.rewards.append(reward)
             episode.steps = env.episode_steps
             over = episode.terminated or truncated
@@ -94,5 +99,5 @@ def _play_together(
             if not (going[i] or over or env.has_time_limit):
                 message = f"{env.name} declares no time limit, so evaluation stops at eval.max_steps={limit}"
                 warnings.warn(message, stacklevel=1)
-            on_step(env)
+            on_step()
     return played

@@ -1,68 +1,102 @@
 """From a config to what is being solved: an env, or a dataset alone."""
 
+import copy
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
 
 import gymnasium as gym
 import numpy as np
 
-from rlloop.data.datasets import dataset_action_size, dataset_spaces
+from rlloop.data.datasets import Dataset
 from rlloop.envs.flat import FlatEnv
 from rlloop.envs.make import make_by_id, wrap
-from rlloop.envs.spaces import observation_size
+from rlloop.envs.opening import open_more, opened
+from rlloop.envs.statistics import keeping_statistics
 from rlloop.settings.config import Config
 from rlloop.support.errors import UserError
 
-EnvFunction = Callable[..., gym.Env]
+EnvSource = Callable[..., gym.Env] | gym.Env | None  # None stands for `env.id`
 
 
 @dataclass
 class Task:
     name: str
-    make: Callable[[], FlatEnv] | None  # None with no env
     observation_space: gym.Space
     action_space: gym.Space
-    first_obs: np.ndarray  # [O] to rehearse on
+    envs: list[FlatEnv] = field(default_factory=list)  # to train on
+    make: Callable[[], FlatEnv] | None = None
+    spare: FlatEnv | None = None  # to evaluate on; without one, evaluation shares the training env
+
+    def lend(self, count: int) -> AbstractContextManager[list[FlatEnv]]:
+        """From one to `count` envs to evaluate on."""
+        assert self.make is not None
+        return opened(self.make, count if self.spare else 1, [self.spare or self.envs[0]])
 
 
-def open_task(config: Config, function: EnvFunction | None, spaces: list[gym.Space] | None) -> Task:
-    """Tries the env once, so that a bad one is refused before any work. `spaces` are a checkpoint's."""
-    if function is not None or config.env.id is not None:
-        if config.env.action_low is not None:
-            raise UserError("env.action_low and env.action_high stand in for an env: with one, use env.wrappers")
-        make = env_maker(config, function)
-        with make() as env:
-            return Task(env.name, make, env.env.observation_space, env.env.action_space, env.reset(seed=config.seed)[0])
-    if config.dataset is None:
+def open_task(
+    config: Config, source: EnvSource, dataset: Dataset | None, spaces: list[gym.Space] | None, stack: ExitStack
+) -> Task:
+    """Opens every kind of env that the run will need, so that none fails late. `spaces` are a checkpoint's."""
+    if source is not None or config.env.id is not None:
+        return _open_envs(config, source, stack)
+    if dataset is None:
         raise UserError(
             "env.id is not set: give one, such as env.id=CartPole-v1. "
-            "A run that was started from a function continues through rlloop.learn"
+            "A run that was started from a function or an env object continues through rlloop.learn"
         )
     if config.steps:
         raise UserError(
             f"steps={config.steps} needs an env to step: set env.id, or steps=0 to learn from the data alone"
         )
-    observation_space, action_space = spaces or _spaces_of_data(config, config.dataset)
-    return Task(config.dataset, None, observation_space, action_space, np.ones(observation_size(observation_space)))
+    observation_space, action_space = spaces or _spaces_of_data(config, dataset)
+    return Task(dataset.name, observation_space, action_space)
 
 
-def env_maker(config: Config, function: EnvFunction | None = None, **extra: str) -> Callable[[], FlatEnv]:
-    name, kwargs = config.env.id or getattr(function, "__name__", "the env"), config.env.kwargs | extra
+def env_maker(config: Config, source: EnvSource = None, **extra: str) -> Callable[[], FlatEnv]:
+    given = config.env.id or getattr(source, "__name__", "<lambda>")
 
     def make() -> FlatEnv:
-        env = make_by_id(name, kwargs) if function is None else function(**kwargs)
+        kwargs = copy.deepcopy(config.env.kwargs) | extra
+        env = source if isinstance(source, gym.Env) else source(**kwargs) if source else make_by_id(given, kwargs)
         if not isinstance(env, gym.Env):
-            raise UserError(f"{name} gave a {type(env).__name__}: make one gymnasium.Env, and set num_envs for more")
-        return FlatEnv(wrap(env, config.env.wrappers), name, config.env.action_repeat)
+            raise UserError(f"{given} gave a {type(env).__name__}: make one gymnasium.Env, and set num_envs for more")
+        spec = env.unwrapped.spec
+        name = given if given != "<lambda>" else spec.id if spec else type(env.unwrapped).__name__
+        return FlatEnv(wrap(env, config.env.wrappers), name, config.env.action_repeat, borrowed=env is source)
 
     return make
 
 
-def _spaces_of_data(config: Config, source: str) -> tuple[gym.Space, gym.Space]:
-    observation_space, action_space = dataset_spaces(source)
+def _open_envs(config: Config, source: EnvSource, stack: ExitStack) -> Task:
+    if config.env.action_low is not None:
+        raise UserError("env.action_low and env.action_high stand in for an env: with one, use env.wrappers")
+    if isinstance(source, gym.Env) and config.env.kwargs:
+        raise UserError("env.kwargs are for making an env, and this one is made: pass a function instead")
+    make, count = env_maker(config, source), config.num_envs
+    envs: list[FlatEnv] = []
+    why = open_more(make, envs, count + (config.eval.episodes > 0), stack)
+    name = envs[0].name
+    if why and count > 1:
+        raise UserError(f"num_envs={count} needs more copies of {name}, but {why}; use num_envs=1")
+    if why and not envs[0].borrowed:
+        warnings.warn(f"{name} will be evaluated between its training episodes, since {why}", stacklevel=1)
+    spare = envs[count] if len(envs) > count else None
+    if suspects := keeping_statistics(envs[0], spare, make):
+        warnings.warn(
+            f"{name} under {', '.join(suspects)} keeps statistics from one episode to the next, so stored steps, new "
+            "steps and evaluation will disagree: leave the wrapper out, since rlloop normalises for itself",
+            stacklevel=1,
+        )
+    spaces = (envs[0].env.observation_space, envs[0].env.action_space)
+    return Task(name, *spaces, envs[:count], make, spare)
+
+
+def _spaces_of_data(config: Config, dataset: Dataset) -> tuple[gym.Space, gym.Space]:
+    observation_space, action_space, size = dataset.spaces()
     low, high = config.env.action_low, config.env.action_high
     if low is not None and high is not None:
-        size = dataset_action_size(source)
         if not {len(low), len(high)} <= {1, size} or np.any(np.greater(low, high)):
             raise UserError(f"env.action_low and env.action_high must each be 1 or {size} number(s), low below high")
         action_space = gym.spaces.Box(np.full(size, low, np.float32), np.full(size, high, np.float32))

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,16 @@ from rlloop.api import load
 from rlloop.assembly.task import env_maker
 from rlloop.controller import Controller
 from rlloop.envs.flat import FlatEnv
+from rlloop.envs.opening import opened
 from rlloop.results import diagnostics
 from rlloop.run import checkpoint, video
 from rlloop.run.files import write_text
-from rlloop.settings.composition import compose, key_of, overlay
-from rlloop.settings.config import Count, Positive, parse_config, under
+from rlloop.settings.composition import amend
+from rlloop.settings.config import Count, Positive, parse_config
+from rlloop.settings.overrides import key_of, listed
 from rlloop.support.errors import UserError
-from rlloop.support.machine import using_threads
+from rlloop.support.keys import under
+from rlloop.support.machine import computing
 
 _MAX_FRAMES, _TIMED_DECISIONS = 250, 300
 
@@ -37,11 +41,13 @@ class Request:
 
 def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
     """Writes the result and its pictures under RUN/evaluation. `env.*` overrides try another env."""
+    overrides = listed(overrides)
     for_env = [override for override in overrides if under(key_of(override), ("env",))]
+    search = [override for override in overrides if key_of(override) == "hydra.searchpath"]
     controller = load(request.run, request.device, [o for o in overrides if o not in for_env], trust=True)
     assert controller.run_dir is not None
     agent, config = controller._agent, controller._parts.config
-    config = parse_config(overlay(config.plain(), compose(for_env)[0], for_env))
+    config = parse_config(amend(config.plain(), for_env + search))
     if config.env.id is None:
         raise UserError(f"{request.run} was not trained on a registered env: name one with env.id=...")
     make = env_maker(config)
@@ -53,8 +59,8 @@ def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
             raise UserError(f"video=true needs render mode rgb_array, which {env.name} does not offer")
 
     seeds = range(request.seed, request.seed + request.episodes)
-    with using_threads(config.threads):
-        played = play(agent, make, seeds, config.eval.max_steps, controller._curiosity)
+    with computing(config.threads):
+        played = play(agent, partial(opened, make), seeds, config.eval.max_steps, controller._optimism)
         latencies = _latencies(controller, played)
     returns = np.array([sum(episode.rewards) for episode in played])
     means = np.random.default_rng(0).choice(returns, (2000, len(returns))).mean(1)
@@ -69,7 +75,6 @@ def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
     }
 
     out = controller.run_dir / "evaluation"
-    out.mkdir(exist_ok=True)
     write_text(out / "result.json", json.dumps(result, indent=2) + "\n")
     training = checkpoint.read(controller.run_dir, lazy=True).get("training", {})
     step = (training.get("collector") or {}).get("steps", 0)
@@ -88,10 +93,11 @@ def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
 
 def _latencies(controller: Controller, played: list[Played]) -> list[float]:
     """Milliseconds for one env's decision, as in deployment: the episodes were planned in batches."""
-    plan, times = controller._agent.planner.init(1), []
+    agent, times = controller._agent, []
+    last = agent.start(1)
     for i, obs in enumerate([obs for episode in played for obs in episode.observations][:_TIMED_DECISIONS]):
         began = time.perf_counter()
-        _, plan = controller._decide(obs[None], np.zeros(1, bool), plan, i)
+        last = agent.act(obs[None], np.array([i == 0]), last, i, controller._optimism)
         times.append(1e3 * (time.perf_counter() - began))
     return times
 
@@ -101,10 +107,10 @@ def _film(env: FlatEnv, episode: Played, seed: int) -> bytes:
     stride = -(-len(episode.actions) // _MAX_FRAMES)
     env.reset(seed=seed)
     frames = [env.frame()]
-    for t, values in enumerate(episode.actions, 1):
-        over = any(env.step(values)[2:4])
+    for t, action in enumerate(episode.actions, 1):
+        over = any(env.step(action)[2:4])
         if t % stride == 0 or over:
             frames.append(env.frame())
         if over:
             break
-    return video.gif(frames, env.metadata.get("render_fps", 30) / (stride * env.action_repeat))
+    return video.gif(frames, env.frame_rate / (stride * env.action_repeat))

@@ -15,6 +15,7 @@ from rlloop.assembly.training import train
 from rlloop.run import folder
 from rlloop.run.files import write_text
 from rlloop.settings.composition import resolve, to_plain
+from rlloop.settings.config import parse_config
 from rlloop.support.errors import UserError
 
 
@@ -28,7 +29,7 @@ def job(composed: DictConfig) -> float | None:
     made = Path(hydra.runtime.output_dir)
     try:
         tree, path = resolve(to_plain(composed), hydra.overrides.task, made)
-        _, summary = train(tree, path)
+        _, summary = train(parse_config(tree), path)
     except Exception as error:
         if hydra.mode != RunMode.MULTIRUN:
             raise JobFailed from error

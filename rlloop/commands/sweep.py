@@ -1,14 +1,19 @@
 """Names a sweep's job folders, so that launching the sweep again finds the same ones."""
 
 import hashlib
+import re
+import sys
 from collections.abc import Sequence
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
-from rlloop.settings.config import MAY_CHANGE, under
+from rlloop.settings.config import MAY_CHANGE
+from rlloop.support.keys import under
 
 _MAX_BYTES = 200  # file systems allow 255
+_ON_WINDOWS = re.compile(r'[/:*?"<>|]|[. ]$')
+_FORBIDDEN = _ON_WINDOWS if sys.platform == "win32" else re.compile("/")
 
 
 def naming_override(arguments: Sequence[str]) -> str:
@@ -22,8 +27,8 @@ def naming_override(arguments: Sequence[str]) -> str:
 
 def _folder_name(overrides: str) -> str:
     """One folder, however long the overrides are and whatever paths they hold."""
-    name = overrides.replace("\\", "").replace("/", "_")
-    if len(name.encode()) <= _MAX_BYTES and "/" not in overrides:
+    name = _FORBIDDEN.sub("_", overrides.replace("\\", ""))
+    if len(name.encode()) <= _MAX_BYTES and not _FORBIDDEN.search(overrides):
         return name or "defaults"
     digest = hashlib.blake2b(overrides.encode(), digest_size=4).hexdigest()
     return f"{name.encode()[-_MAX_BYTES:].decode(errors='ignore')},{digest}"

@@ -3,7 +3,7 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,18 @@ from typing import Any
 import numpy as np
 
 from rlloop.support.errors import UserError, require
+
+# D4RL's names, and others that mean the same, each less any last "s". `dones` is not one: it may count time limits.
+_NAMES = {
+    "observations": ("ob", "state"),
+    "actions": (),
+    "rewards": (),
+    "terminals": ("terminated", "termination"),
+    "timeouts": ("truncated", "truncation"),
+    "next_observations": ("next_ob", "next_state"),
+    "next_missing": (),
+}
+_NOTES = ("info", "metadata")  # D4RL's own extras
 
 
 class _Streamed:
@@ -37,17 +49,38 @@ class _Streamed:
 
 
 @contextmanager
-def open_arrays(path: Path, names: tuple[str, ...]) -> Iterator[Mapping[str, Any]]:
-    """Those of `names` that the file has. Each has `shape` and `dtype`, and can be sliced."""
+def open_arrays(path: Path) -> Iterator[tuple[Mapping[str, Any], list[str]]]:
+    """The file's arrays under D4RL's names, each with `shape` and `dtype` and fit to slice; and its other names."""
     try:
         if path.suffix.lower() == ".npz":
             with zipfile.ZipFile(path) as archive:
-                yield {name: _Streamed(archive, f"{name}.npy") for name in names if f"{name}.npy" in archive.namelist()}
+                known, unread = _recognise(member.removesuffix(".npy") for member in archive.namelist())
+                yield {key: _Streamed(archive, f"{name}.npy") for key, name in known.items()}, unread
         else:
             h5py = require("h5py", "datasets")
             with h5py.File(path, "r") as file:
-                yield {name: file[name] for name in names if isinstance(file.get(name), h5py.Dataset)}
+                known, unread = _recognise(file)
+                for name in known.values():
+                    if not isinstance(file[name], h5py.Dataset):
+                        raise UserError(f"{name} is a group, and must be one array: put its parts side by side")
+                yield {key: file[name] for key, name in known.items()}, unread
     except UserError:
         raise
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"it is cut short, damaged or not a {path.suffix} file ({error})") from error
+
+
+def _recognise(names: Iterable[str]) -> tuple[dict[str, str], list[str]]:
+    known: dict[str, str] = {}
+    unread = []
+    for name in names:
+        word = name.lower().removesuffix("s")
+        if key := next((key for key, others in _NAMES.items() if word in (key.removesuffix("s"), *others)), None):
+            if key in known and key not in (name, known[key]):
+                raise UserError(f"it has both {known[key]} and {name}: keep one")
+            if key in known:  # D4RL's name wins
+                unread.append(known[key] if name == key else name)
+            known[key] = key if key in known else name
+        elif word not in _NOTES:
+            unread.append(name)
+    return known, unread

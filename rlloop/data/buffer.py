@@ -1,4 +1,4 @@
-"""The ring buffer."""
+"""The ring buffer. Its private members are for the modules of this folder."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 
 from rlloop.support.errors import UserError
 
-_COLUMNS = ("states", "actions", "rewards", "next_states", "dones", "truncated", "_next_missing", "_successor")
+COLUMNS = ("states", "actions", "rewards", "next_states", "dones", "truncated", "_next_missing", "_successor")
 _NUMBERS = (float, int, np.floating, np.bool_)
 _NONE = 0  # successors are stored as row + 1, so that untouched memory means "none"
 
@@ -123,7 +123,11 @@ class ReplayBuffer:
 
     def sample_windows(self, batch_size: int, length: int, generator: Generator | None = None) -> Windows:
         """Windows that start at uniform rows, masked past an episode's end and the write head."""
-        return self._windows(self._draw(batch_size, generator), length)
+        rows, mask = self._window_rows(self._draw(batch_size, generator), length)
+        states, actions, rewards, next_states, dones = (
+            c.unflatten(0, rows.shape) for c in self._gather(rows.flatten())
+        )
+        return Windows(states, actions, rewards, next_states, dones, mask[..., None])
 
     def episodes(self) -> Iterator[Episode]:
         """Every stored episode, oldest first."""
@@ -199,15 +203,14 @@ class ReplayBuffer:
         joined = (after >= 0) & (self.next_states[rows] == self.states[after]).flatten(1).all(1)
         return torch.where(joined, after, rows), joined
 
-    def _windows(self, starts: Tensor, length: int) -> Windows:
+    def _window_rows(self, starts: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """starts[B] -> rows[B,L], and which of them are new steps."""
         rows, mask = [starts], [torch.ones_like(starts, dtype=torch.bool)]
         for _ in range(length - 1):
             after, joined = self._follow(rows[-1])
             rows.append(after)
             mask.append(joined)
-        batch = self._gather(torch.stack(rows, 1).flatten())
-        states, actions, rewards, next_states, dones = (c.unflatten(0, (-1, length)) for c in batch)
-        return Windows(states, actions, rewards, next_states, dones, torch.stack(mask, 1)[..., None])
+        return torch.stack(rows, 1), torch.stack(mask, 1)
 
     def _by_episode(self) -> tuple[Tensor, list[int]]:
         """All rows, each episode's together and in order, and the episodes' lengths."""
@@ -221,30 +224,17 @@ class ReplayBuffer:
         age, order = ((parent[rows] - self.pointer) % max(self.size, 1)).sort(stable=True)
         return rows[order], age.unique_consecutive(return_counts=True)[1].tolist()
 
-    def _state(self) -> dict[str, Any]:
-        """The filled rows and the counters."""
-        # A tensor made from a NumPy slice owns only that slice; a torch slice would save the whole ring.
-        columns = {
-            name: torch.from_numpy(view[: self.size]) if isinstance(view, np.ndarray) else view[: self.size].cpu()
-            for name, view in zip(_COLUMNS, self._views, strict=True)
-        }
-        return {"columns": columns, "added": self._added, "tails": dict(self._tails)}
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        """Takes the columns out of `state` as it goes, so that the data is never in memory twice."""
-        self._added, self._tails = state["added"], dict(state["tails"])
-        self.size, self.pointer = min(self._added, self.capacity), self._added % self.capacity
-        for name in _COLUMNS:
-            getattr(self, name)[: self.size] = state["columns"].pop(name)
-
     def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         shape = (self.capacity, *shape)
-        if self.device.type == "cpu":  # NumPy's zeros take no memory until they are written
-            return torch.from_numpy(np.zeros(shape, str(dtype).removeprefix("torch.")))
-        return torch.zeros(shape, dtype=dtype, device=self.device)
+        try:
+            if self.device.type == "cpu":  # NumPy's zeros take no memory until they are written
+                return torch.from_numpy(np.zeros(shape, str(dtype).removeprefix("torch.")))
+            return torch.zeros(shape, dtype=dtype, device=self.device)
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise UserError(f"{self.capacity:,} rows do not fit on {self.device}: lower the capacity") from error
 
     def _make_views(self) -> None:
-        self._views: list[Any] = [getattr(self, name) for name in _COLUMNS]
+        self._views: list[Any] = [getattr(self, name) for name in COLUMNS]
         self._cells: list[Any] = []  # on a CPU only
         if self.device.type == "cpu":
             # A row is written about ten times faster through NumPy, and a single number faster still without it.

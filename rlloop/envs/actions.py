@@ -1,8 +1,8 @@
 """Actions in their three forms.
 
-The env's own action; `values`, the same numbers as a flat float32 vector [V], which the buffer stores and
-users' functions get; and the planner's point [A] in [-1, 1]. A discrete choice among n takes n of the
-planner's columns, and the largest wins.
+The env's own object; `action`, the same numbers as a flat float32 vector [V], which the buffer stores and users'
+functions get; and the planner's `point` [A] in [-1, 1]. A discrete choice among n takes n of the planner's columns,
+and the largest wins.
 """
 
 import math
@@ -25,40 +25,51 @@ class BoxActions:
             raise UserError(
                 f"actions are unbounded ({space}): give the action space finite bounds, in the env or with env.wrappers"
             )
-        self.space = space
-        self.size = self.value_size = len(low)
+        if not len(low):
+            raise UserError(f"the action space {space} is empty")
+        self.space, self.device = space, device
+        self.size = self.width = len(low)
         self.groups: list[int] = []
-        self._whole = not np.issubdtype(space.dtype, np.floating)
+        self.whole = not np.issubdtype(space.dtype, np.floating)
         half = (high - low) / 2
+        # Where few points of [-1, 1] can be applied, the model must see those and no others.
+        self.coarse = self.whole or not half.all()
         rows = np.array([low, high, low + half, half, np.where(half > 0, half, 1)], np.float32)
-        self._low, self._high, self._centre, self._half, self._divisor = torch.tensor(rows, device=device)
+        if ((half > 0) & (np.spacing(np.abs(rows[:2]).max(0)) > (1 if self.whole else half / 8))).any():
+            raise UserError(f"the bounds of {space} are too close for their size to survive float32: shift them to 0")
+        self._low, self._high, self.centre, self.half, self._divisor = torch.tensor(rows, device=device)
 
-    def encode(self, values: Tensor) -> Tensor:
-        """values[*,V] -> points[*,A]"""
-        return (values - self._centre) / self._divisor
+    def encode(self, action: Tensor) -> Tensor:
+        """action[*,V] -> points[*,A]"""
+        return (action - self.centre) / self._divisor
 
     def decode(self, points: Tensor) -> Tensor:
-        """points[*,A] -> values[*,V]"""
-        values = torch.addcmul(self._centre, points, self._half).clamp(self._low, self._high)
-        return values.round() if self._whole else values
+        """points[*,A] -> action[*,V]"""
+        action = torch.addcmul(self.centre, points, self.half).clamp(self._low, self._high)
+        return _straight_through(action, action.round()) if self.whole else action
 
-    def allows(self, values: Tensor) -> Tensor:
-        """values[*,V] -> [*]: whether they are in bounds, to within half precision's rounding."""
-        slack = 1e-3 * self._half
-        return ((values >= self._low - slack) & (values <= self._high + slack)).all(-1)
+    def allows(self, action: Tensor) -> Tensor:
+        """action[*,V] -> [*]: whether it is in the space, to within half precision's rounding."""
+        slack = 1e-3 * self.half
+        inside = (action >= self._low - slack) & (action <= self._high + slack)
+        return (inside & (action == action.round()) if self.whole else inside).all(-1)
 
     def snap(self, points: Tensor) -> Tensor:
-        """points[*,A] -> the nearest points that the model takes."""
-        return points.clamp(-1, 1)
+        """points[*,A] -> the nearest points that can be applied."""
+        return self.encode(self.decode(points)) if self.coarse else points.clamp(-1, 1)
 
     def break_ties(self, points: Tensor, rng: Generator) -> Tensor:
         return points
 
-    def to_env(self, values: np.ndarray) -> Any:
-        """values[V] -> the env's action."""
+    def to_env(self, action: np.ndarray) -> Any:
+        """action[V] -> the env's action."""
         # Clipped again, since float32 may round a float64 bound outwards.
-        action = values.reshape(self.space.shape).astype(self.space.dtype)
-        return np.asarray(action.clip(self.space.low, self.space.high))
+        own = action.reshape(self.space.shape).astype(np.float64).clip(self.space.low, self.space.high)
+        return np.asarray(own, self.space.dtype)
+
+    def from_env(self, actions: np.ndarray) -> np.ndarray:
+        """M of the env's actions -> [M,V], not yet float32."""
+        return actions.reshape(len(actions), self.width)
 
 
 class DiscreteActions:
@@ -69,38 +80,51 @@ class DiscreteActions:
             counts, starts = np.full(math.prod(space.shape), 2), np.zeros(math.prod(space.shape))
         else:
             counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-            starts = np.ravel(space.start)
-        self.space = space
+            counts, starts = counts.astype(np.int64), np.ravel(space.start).astype(np.int64)
+        self.space, self.device = space, device
         self.groups: list[int] = counts.tolist()
-        self.size, self.value_size = sum(self.groups), len(self.groups)
+        self.size, self.width = sum(self.groups), len(self.groups)
         if self.size > MAX_ACTION_SIZE:
             raise UserError(f"{space} has {self.size} choices, and the limit is {MAX_ACTION_SIZE}")
+        if not self.size:
+            raise UserError(f"the action space {space} is empty")
+        # float32 counts exactly only up to 2**24, so choices that start beyond that are counted from 0.
+        self._hidden = np.where(np.abs(starts) + counts > 2**24, starts, 0).astype(np.int64)
+        starts = starts - self._hidden
         choices = np.concatenate([start + np.arange(n) for start, n in zip(starts, counts, strict=True)])
         self._starts = torch.tensor(starts.astype(np.float32), device=device)
         self._choice = torch.tensor(choices.astype(np.float32), device=device)
         self._group = torch.tensor(np.repeat(np.arange(len(counts)), self.groups), device=device)
 
-    def encode(self, values: Tensor) -> Tensor:
-        """values[*,V] -> points[*,A]: 1 for the choice, -1 for the rest."""
-        return (values[..., self._group] == self._choice) * 2.0 - 1.0
+    def encode(self, action: Tensor) -> Tensor:
+        """action[*,V] -> points[*,A]: 1 for the choice, -1 for the rest."""
+        return (action[..., self._group] == self._choice).float() * 2 - 1
 
     def decode(self, points: Tensor) -> Tensor:
-        """points[*,A] -> values[*,V]"""
+        """points[*,A] -> action[*,V]"""
         return torch.stack([part.argmax(-1) for part in points.split(self.groups, -1)], -1) + self._starts
 
-    def allows(self, values: Tensor) -> Tensor:
-        return (self.decode(self.encode(values)) == values).all(-1)
+    def allows(self, action: Tensor) -> Tensor:
+        return (self.decode(self.encode(action)) == action).all(-1)
 
     def snap(self, points: Tensor) -> Tensor:
-        return self.encode(self.decode(points))
+        return _straight_through(points, self.encode(self.decode(points)))
 
     def break_ties(self, points: Tensor, rng: Generator) -> Tensor:
         """Clamping makes ties common, and argmax would give them all to the first choice."""
-        return points + 1e-3 * torch.rand(points.shape, generator=rng, device=points.device)
+        return points + 1e-3 * torch.rand(points.shape, generator=rng, dtype=torch.float32, device=points.device)
 
-    def to_env(self, values: np.ndarray) -> Any:
-        action = values.reshape(self.space.shape or ()).astype(self.space.dtype)
-        return int(action) if isinstance(self.space, spaces.Discrete) else action
+    def to_env(self, action: np.ndarray) -> Any:
+        own = (action.astype(np.int64) + self._hidden).reshape(self.space.shape or ()).astype(self.space.dtype)
+        return int(own) if isinstance(self.space, spaces.Discrete) else own
+
+    def from_env(self, actions: np.ndarray) -> np.ndarray:
+        return actions.reshape(len(actions), self.width) - self._hidden
+
+
+def _straight_through(points: Tensor, snapped: Tensor) -> Tensor:
+    """`snapped`, with the slope that it would have without the snapping, which leaves none."""
+    return snapped.detach() + (points - points.detach()) if points.requires_grad else snapped
 
 
 Actions = BoxActions | DiscreteActions

@@ -1,6 +1,5 @@
 """The one wrapper between a user's env and the rest of rlloop."""
 
-import math
 from typing import Any
 
 import gymnasium as gym
@@ -11,13 +10,18 @@ from rlloop.envs.actions import make_actions
 from rlloop.envs.spaces import flatten, observation_size
 from rlloop.support.errors import UserError
 
+_STEP = "Gymnasium's 5 values (observation, reward, terminated, truncated, info)"
+
 
 class FlatEnv(gym.Wrapper):
-    """Flat float32 observations and action values, action repeat, and a stop at non-finite numbers."""
+    """Flat float32 observations and actions, action repeat, and a stop at non-finite numbers."""
 
-    def __init__(self, env: gym.Env, name: str, action_repeat: int = 1) -> None:
+    def __init__(self, env: gym.Env, name: str, action_repeat: int = 1, borrowed: bool = False) -> None:
+        """A `borrowed` env is the user's own object, and is left open."""
         super().__init__(env)
-        self.name, self.action_repeat = name, action_repeat
+        self.name, self.action_repeat, self.borrowed = name, action_repeat, borrowed
+        self.metadata = dict(env.metadata)  # a vector env writes to it
+        self._closed = False
         self.episode_steps = 0  # counting repeats
         try:
             size = observation_size(env.observation_space)
@@ -25,7 +29,7 @@ class FlatEnv(gym.Wrapper):
         except UserError as error:
             raise UserError(f"{name}: {error}") from error
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,))
-        self.action_space = gym.spaces.Box(-np.inf, np.inf, (self._actions.value_size,))
+        self.action_space = gym.spaces.Box(-np.inf, np.inf, (self._actions.width,))
 
     @property
     def has_time_limit(self) -> bool:
@@ -34,21 +38,45 @@ class FlatEnv(gym.Wrapper):
             env = env.env
         return isinstance(env, gym.wrappers.TimeLimit)
 
+    @property
+    def frame_rate(self) -> float:
+        """Env steps a second."""
+        if type(self.unwrapped).__module__.startswith("shimmy.dm_control"):  # its render_fps is milliseconds a step
+            return 1 / self.unwrapped.dt  # type: ignore[attr-defined]
+        return self.metadata.get("render_fps") or 30
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         self.episode_steps = 0
-        return self._flat(self.env.reset(seed=seed)[0]), {}
+        result = self.env.reset(seed=seed)
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise self._refusal("reset does not give (observation, info), as Gymnasium's API has it,")
+        return self._flat(result[0]), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         total = 0.0
         for _ in range(self.action_repeat):
-            obs, reward, terminated, truncated, _ = self.env.step(self._actions.to_env(action))
             self.episode_steps += 1
-            total += np.asarray(reward, np.float64).item()
-            if math.isnan(total) or abs(total) > 3e38:  # the buffer is float32
+            try:
+                result = self.env.step(self._actions.to_env(action))
+            except ValueError as error:
+                if "unpack (expected 5" not in str(error):
+                    raise
+                result = None  # one of Gymnasium's wrappers met it first
+            if not (isinstance(result, tuple | list) and len(result) == 5):
+                raise self._refusal(f"step does not give {_STEP}; old Gym's 4-tuple has one `done` for both ends,")
+            obs, reward, terminated, truncated, _ = result
+            total += self._number(reward, "the reward")
+            if not abs(total) <= 3e38:  # the buffer is float32
                 raise self._refusal(f"the reward is {reward}")
-            if terminated or truncated:
+            ends = self._number(terminated, "terminated") > 0, self._number(truncated, "truncated") > 0
+            if any(ends):
                 break
-        return self._flat(obs), total, bool(terminated), bool(truncated), {}
+        return self._flat(obs), total, *ends, {}
+
+    def close(self) -> None:
+        if not (self.borrowed or self._closed):
+            self._closed = True
+            super().close()
 
     def frame(self) -> np.ndarray:
         """[height,width,3]"""
@@ -59,13 +87,25 @@ class FlatEnv(gym.Wrapper):
 
     def _flat(self, obs: Any) -> np.ndarray:
         try:
-            flat = flatten(self.env.observation_space, obs)[0]
+            flat, *more = flatten(self.env.observation_space, obs)
         except UserError as error:
             raise self._refusal(str(error)) from error
+        except ValueError:
+            raise self._refusal("the observation is empty") from None
+        if more:
+            raise self._refusal(
+                f"the observation has {1 + len(more)} times the numbers that its space's shape declares"
+            )
         if not np.isfinite(flat).all():
             column = int(np.isfinite(flat).argmin())
             raise self._refusal(f"the observation is {flat[column]} in column {column}")
         return flat
+
+    def _number(self, value: Any, what: str) -> float:
+        try:
+            return float(value) if isinstance(value, int | float) else np.asarray(value, np.float64).item()
+        except (TypeError, ValueError) as error:
+            raise self._refusal(f"{what} is {value!r}, not one number,") from error
 
     def _refusal(self, problem: str) -> UserError:
         return UserError(

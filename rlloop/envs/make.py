@@ -1,14 +1,14 @@
 """From an id, or a function, to envs."""
 
+import copy
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
 from rlloop.support.errors import UserError
-from rlloop.support.imports import import_module, locate
+from rlloop.support.imports import check_arguments, import_module, locate
 
 
 def make_by_id(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
@@ -18,7 +18,7 @@ def make_by_id(env_id: str, kwargs: dict[str, Any]) -> gym.Env:
     try:
         if name in gym.registry and (entry := gym.registry[name].entry_point) is not None:
             own = {k: v for k, v in kwargs.items() if k not in inspect.signature(gym.make).parameters}
-            _check_arguments(load_env_creator(entry) if isinstance(entry, str) else entry, own, "env.kwargs")
+            check_arguments(load_env_creator(entry) if isinstance(entry, str) else entry, "env.kwargs", False, **own)
         # FlatEnv does the checking, and its messages name the step.
         return gym.make(env_id, **{"disable_env_checker": True, **kwargs})
     except gym.error.DependencyNotInstalled as error:
@@ -41,14 +41,6 @@ def wrap(env: gym.Env, wrappers: list[dict[str, Any]]) -> gym.Env:
             raise UserError(f"{key} needs a _target_, such as gymnasium.wrappers.TimeLimit")
         wrapper = locate(str(entry["_target_"]), f"{key}._target_")
         kwargs = {name: value for name, value in entry.items() if name not in ("_target_", "_partial_")}
-        _check_arguments(wrapper, kwargs, key)
-        env = wrapper(env, **kwargs)
+        check_arguments(wrapper, key, False, **kwargs)
+        env = wrapper(env, **copy.deepcopy(kwargs))
     return env
-
-
-def _check_arguments(function: Callable[..., Any], kwargs: dict[str, Any], key: str) -> None:
-    try:
-        inspect.signature(function).bind_partial(**kwargs)
-    except TypeError as error:
-        known = ", ".join(inspect.signature(function).parameters) or "no arguments"
-        raise UserError(f"{key}: {error}; it takes {known}") from error

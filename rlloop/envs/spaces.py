@@ -1,6 +1,7 @@
 """Observations as flat float32 vectors, and spaces as plain data for checkpoints."""
 
 import math
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,20 @@ MAX_OBSERVATION_SIZE = 4096
 def observation_size(space: spaces.Space) -> int:
     """The flat size. Refuses what the model cannot take."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        size = sum(observation_size(part) for _, part in _parts(space))
+        if not len(space):
+            raise UserError(f"the observation space has an empty part, {space}: leave it out")
+        size = sum(0 if _is_void(part) else observation_size(part) for _, part in _parts(space))
     elif isinstance(space, spaces.Box) and _is_image(space):
         raise UserError(
             f"image observations (shape {space.shape}) are not supported by the model yet: "
             "expose the state as a vector, for example with env.wrappers"
         )
     elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        size = spaces.flatdim(space)
+        size = int(spaces.flatdim(space))
     else:
         raise UserError(f"{space} observations are not supported: use Box, Discrete, Dict or Tuple")
+    if not size:
+        raise UserError(f"the observation space {space} is empty")
     if size > MAX_OBSERVATION_SIZE:
         raise UserError(f"observations flatten to {size} numbers, and the limit is {MAX_OBSERVATION_SIZE}")
     return size
@@ -32,19 +37,22 @@ def observation_size(space: spaces.Space) -> int:
 def flatten(space: spaces.Space, obs: Any) -> np.ndarray:
     """One observation or K of them -> a new array [K,O], laid out as `gymnasium.spaces.flatten` does."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        try:
-            parts = [(part, obs[key]) for key, part in _parts(space)]
-        except (KeyError, IndexError, TypeError) as error:
-            raise UserError(f"the observation does not have the parts of {space}") from error
-        return np.concatenate([flatten(part, value) for part, value in parts], axis=1)
-    with np.errstate(over="ignore"):  # an overflow becomes inf, which callers report
-        values = np.array(obs, np.float32 if isinstance(space, spaces.Box) else np.float64)
+        columns = [flatten(part, value) for part, value in _split(space, obs) if not _is_void(part)]
+        if len({len(column) for column in columns}) > 1:
+            raise UserError(f"the parts of the observation do not have the shapes of {space}")
+        return np.concatenate(columns, axis=1)
+    discrete = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    try:
+        with np.errstate(over="ignore", under="ignore"):  # an overflow becomes inf, which callers report
+            values = np.array(obs, np.float64 if discrete else np.float32)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"the observation is a {type(obs).__name__} that does not fit {space}") from error
     shape = space.shape or ()
     if shape not in (values.shape, values.shape[1:]) and not (math.prod(shape) == 1 and values.ndim <= 1):
         raise UserError(f"an observation has shape {values.shape}, but its space has shape {shape}")
     values = values.reshape(-1, math.prod(shape))
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return values.astype(np.float32, copy=False)
+        return values
     counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
     index = values - np.ravel(space.start)
     hot = np.concatenate([index[:, [i]] == np.arange(n) for i, n in enumerate(counts)], axis=1)
@@ -53,31 +61,40 @@ def flatten(space: spaces.Space, obs: Any) -> np.ndarray:
     return hot.astype(np.float32)
 
 
+def is_batch(space: spaces.Space, obs: Any) -> bool:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return next(is_batch(part, value) for part, value in _split(space, obs) if not _is_void(part))
+    shape = space.shape or ()
+    return np.ndim(obs) > len(shape) or np.size(obs) > math.prod(shape)
+
+
 def describe(space: spaces.Space) -> dict[str, Any]:
     match space:
         case spaces.Box():
             return {"box": [space.low.tolist(), space.high.tolist(), str(space.dtype)]}
         case spaces.Discrete():
-            return {"discrete": [int(space.n), int(space.start)]}
+            return {"discrete": [int(space.n), int(space.start)], "dtype": str(space.dtype)}
         case spaces.MultiDiscrete():
-            return {"multi_discrete": [space.nvec.tolist(), space.start.tolist()]}
+            return {"multi_discrete": [space.nvec.tolist(), space.start.tolist()], "dtype": str(space.dtype)}
         case spaces.MultiBinary():
             return {"multi_binary": np.asarray(space.n).tolist()}
         case spaces.Dict():
-            return {"dict": [[key, describe(part)] for key, part in space.items()]}
+            return {"dict": [[_plain_key(key), describe(part)] for key, part in space.items()]}
         case spaces.Tuple():
             return {"tuple": [describe(part) for part in space]}
     raise UserError(f"{space} is not supported")
 
 
 def rebuild(description: dict[str, Any]) -> spaces.Space:
+    # Older Gymnasiums have no dtype for Discrete, and formats 1 and 2 saved none.
+    typed = {} if description.get("dtype", "int64") == "int64" else {"dtype": description["dtype"]}
     match description:
         case {"box": [low, high, dtype]}:
             return spaces.Box(np.array(low, dtype), np.array(high, dtype), dtype=dtype)
         case {"discrete": [n, start]}:
-            return spaces.Discrete(n, start=start)
+            return spaces.Discrete(n, start=start, **typed)
         case {"multi_discrete": [counts, start]}:
-            return spaces.MultiDiscrete(counts, start=start)
+            return spaces.MultiDiscrete(counts, start=start, **typed)
         case {"multi_binary": shape}:
             return spaces.MultiBinary(shape)
         case {"dict": parts}:
@@ -87,8 +104,40 @@ def rebuild(description: dict[str, Any]) -> spaces.Space:
     raise UserError(f"{description} does not describe a space")
 
 
+def same_space(a: spaces.Space, b: spaces.Space) -> bool:
+    """Whether weights that were learned on one fit the other."""
+    if type(a) is type(b) and isinstance(a, spaces.Dict | spaces.Tuple) and isinstance(b, spaces.Dict | spaces.Tuple):
+        pairs = list(zip(_parts(a), _parts(b), strict=False))
+        return len(a) == len(b) and all(_plain_key(i) == _plain_key(j) and same_space(x, y) for (i, x), (j, y) in pairs)
+    return describe(a) | {"dtype": None} == describe(b) | {"dtype": None}
+
+
+def _plain_key(key: Any) -> Any:
+    """A Dict's key as a checkpoint holds it."""
+    key = key.value if isinstance(key, Enum) else key.item() if isinstance(key, np.generic) else key
+    return key if type(key) in (str, int, float, bool, bytes) else str(key)
+
+
+def _split(space: spaces.Dict | spaces.Tuple, obs: Any) -> list[tuple[spaces.Space, Any]]:
+    """Each part of the space with its part of `obs`."""
+    try:
+        if isinstance(space, spaces.Dict):
+            given = {_plain_key(key): obs[key] for key in obs}
+            pairs = [(part, given[_plain_key(key)]) for key, part in space.items()]
+        else:
+            pairs = list(zip(space, obs, strict=True))
+    except (LookupError, TypeError, ValueError) as error:
+        raise UserError(f"the observation does not have the parts of {space}") from error
+    return pairs
+
+
 def _parts(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, spaces.Space]]:
     return list(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
+
+
+def _is_void(space: spaces.Space) -> bool:
+    """An array of no numbers, which some simulators list among the others."""
+    return space.shape is not None and 0 in space.shape
 
 
 def _is_image(space: spaces.Box) -> bool:

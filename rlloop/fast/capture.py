@@ -1,18 +1,15 @@
 """Runs a function of tensors as one CUDA graph launch."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Generator, Tensor
 
-Function = Callable[..., tuple[Tensor, ...]]
-Compiler = Callable[[Function, Iterable[Tensor]], Function]
-"""(function, the tensors that it changes in place) -> a function that does the same."""
+from rlloop.protocols import Function
 
-
-def eager(function: Function, mutated: Iterable[Tensor]) -> Function:
-    return function
+Recording = tuple[list, tuple[Tensor, ...], Callable[[], None]]  # static inputs, static outputs, and the replay
 
 
 class Captured:
@@ -23,23 +20,35 @@ class Captured:
     a replay calls the function on the same static buffers, which is how this logic is tested.
     """
 
-    def __init__(self, function: Function, mutated: Iterable[Tensor], device: torch.device) -> None:
-        self._function, self._mutated, self._device = function, list(mutated), device
-        self._recordings: dict[tuple, tuple[list, tuple[Tensor, ...], Callable[[], None]]] = {}
+    def __init__(
+        self, function: Function, mutated: Iterable[Tensor], device: torch.device, failed: Callable[[Exception], None]
+    ) -> None:
+        """`failed` hears of a recording that fails. If it returns, those shapes run unrecorded."""
+        self._function, self._mutated, self._device, self._failed = function, list(mutated), device, failed
+        self._recordings: dict[tuple, Recording | None] = {}
 
     def __call__(self, *args: Tensor | Generator | float) -> tuple[Tensor, ...]:
         key = tuple(arg.shape if isinstance(arg, Tensor) else arg for arg in args)
         if key not in self._recordings:
-            static = [arg.to(self._device, copy=True) if isinstance(arg, Tensor) else arg for arg in args]
-            with self._undone([arg for arg in args if isinstance(arg, Generator)]):
-                record = self._record_cuda if self._device.type == "cuda" else self._record_plain
-                self._recordings[key] = (static, *record(static))
-        static, outputs, replay = self._recordings[key]
+            self._recordings[key] = self._record(args)
+        if (recording := self._recordings[key]) is None:
+            return self._function(*args)
+        static, outputs, replay = recording
         for buffer, arg in zip(static, args, strict=True):
             if isinstance(arg, Tensor) and isinstance(buffer, Tensor):
                 buffer.copy_(arg)
         replay()
         return outputs
+
+    def _record(self, args: Sequence[Tensor | Generator | float]) -> Recording | None:
+        static = [arg.to(self._device, copy=True) if isinstance(arg, Tensor) else arg for arg in args]
+        record = self._record_cuda if self._device.type == "cuda" else self._record_plain
+        try:
+            with self._undone([arg for arg in args if isinstance(arg, Generator)]), _collector_paused():
+                return static, *record(static)
+        except Exception as error:  # a capture can fail in any of CUDA's ways
+            self._failed(error)
+            return None
 
     @contextmanager
     def _undone(self, generators: Sequence[Generator]) -> Iterator[None]:
@@ -64,7 +73,7 @@ class Captured:
             torch.cuda.current_stream().wait_stream(stream)
             graph = torch.cuda.CUDAGraph()
             for arg in static:
-                if isinstance(arg, Generator):
+                if isinstance(arg, Generator) and torch.__version__ < "2.14":  # later ones do it themselves
                     graph.register_generator_state(arg)  # so that each replay draws fresh numbers
             with torch.cuda.graph(graph, stream=stream):
                 outputs = self._function(*static)
@@ -78,3 +87,15 @@ class Captured:
                 output.copy_(value)
 
         return outputs, replay
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Freeing an old graph during a capture is a CUDA error, and graphs sit in reference cycles."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

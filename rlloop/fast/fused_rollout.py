@@ -5,10 +5,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlloop.envs.actions import Actions
+from rlloop.envs.actions import Actions, BoxActions
 from rlloop.fast.kernels.rollout import unroll, unroll_threaded
 from rlloop.fast.kernels.simd import TILE
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
+from rlloop.models.mlp import MLP
 from rlloop.models.value import Value
 from rlloop.protocols import Trajectories
 
@@ -19,6 +20,7 @@ class FusedRollout:
     """Reads the live weights through NumPy views, so it is never stale. Uses as many threads as torch does."""
 
     def __init__(self, model: Ensemble, actions: Actions, value: Value | None = None) -> None:
+        assert isinstance(model.net, MLP)
         self._members = model.members
         self._model = (
             model.net.params.numpy(),
@@ -27,6 +29,7 @@ class FusedRollout:
             model.targets.tensors()["table"].numpy(),
             model.can_end.numpy(),
             np.array(actions.groups, np.int64),
+            _grid(actions),
             LOG_STD_LOW,
             LOG_STD_SPAN,
         )
@@ -65,6 +68,12 @@ class FusedRollout:
         steps = view[:-1]
         columns = (view[..., :n_state], steps[..., n_state:-3], steps[..., -3], steps[..., -2], steps[..., -1])
         return Trajectories(*map(torch.from_numpy, columns))
+
+
+def _grid(actions: Actions) -> np.ndarray:
+    if not (isinstance(actions, BoxActions) and actions.coarse):
+        return np.zeros((3, 0), np.float32)
+    return np.array([actions.centre.numpy(), actions.half.numpy(), [actions.whole] * actions.size], np.float32)
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -10,6 +10,7 @@ from torch.nn.functional import silu
 
 from rlloop.envs.actions import Actions
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
+from rlloop.models.mlp import MLP
 from rlloop.models.value import Value
 from rlloop.protocols import Trajectories
 
@@ -24,16 +25,17 @@ class TrimmedRollout:
     """
 
     def __init__(self, model: Ensemble, actions: Actions, value: Value | None = None) -> None:
-        self._model, self._actions, self._value = model, actions, value
+        assert isinstance(model.net, MLP)
+        self._model, self._layers, self._actions, self._value = model, model.net.layers, actions, value
         self._weights = []  # each [E,in+1,out+1], padded to whole tensor-core tiles
-        for weight, _ in model.net.layers:
+        for weight, _ in self._layers:
             members, n_out, n_in = weight.shape
             self._weights.append(weight.new_zeros(members, n_in // 8 * 8 + 8, n_out // 8 * 8 + 8))
             self._weights[-1][:, n_in, n_out] = 1
         self._span = model.net.params.new_tensor([math.exp(LOG_STD_SPAN)])
 
     def __call__(self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_prior: bool) -> Trajectories:
-        model, size = self._model, self._model.state_size
+        model, size, heads = self._model, self._model.state_size, self._model.heads
         batch, count, horizon, n_action = actions.shape
         rows = (model.members, batch, 1 if noise is None else noise.shape[3], count)
         gain = self._fold()
@@ -56,19 +58,20 @@ class TrimmedRollout:
                 for weight in self._weights[:-1]:
                     hidden = silu(torch.bmm(hidden, weight), inplace=True)
                 torch.bmm(hidden, self._weights[-1], out=out[h].flatten(1, 3))
-                change = out[h, ..., :size]
+                change = out[h, ..., heads.change]
                 if noise is not None:
-                    change = change.addcmul(self._span.pow(out[h, ..., size + 3 : 2 * size + 3].sigmoid()), noise[h])
+                    change = change.addcmul(self._span.pow(out[h, ..., heads.change_spreads].sigmoid()), noise[h])
                 torch.add(states[h], change, out=states[h + 1])
 
-        rewards = torch.addcmul(model.targets.mean[size:], out[..., size : size + 2], model.targets.std[size:])
+        both = slice(heads.reward, heads.end_reward + 1)
+        rewards = torch.addcmul(model.targets.mean[both], out[..., both], model.targets.std[both])
         states = torch.addcdiv(model.inputs.mean, states, model.inputs.inverse)
-        return Trajectories(states, chosen, rewards[..., 0], rewards[..., 1], (out[..., size + 2] > 0) * model.can_end)
+        return Trajectories(states, chosen, rewards[..., 0], rewards[..., 1], (out[..., heads.end] > 0) * model.can_end)
 
     def _fold(self) -> Tensor:
         """Done in every rollout, and so inside a graph, which then never sees stale weights. Gives the gain[Z]."""
         model, size = self._model, self._model.state_size
-        for folded, (weight, bias) in zip(self._weights, model.net.layers, strict=True):
+        for folded, (weight, bias) in zip(self._weights, self._layers, strict=True):
             _, n_out, n_in = weight.shape
             folded[:, :n_in, :n_out] = weight.mT
             torch.div(bias[..., 0], _CONSTANT, out=folded[:, n_in, :n_out])

@@ -1,25 +1,11 @@
-"""What the value's learners share: batches of consecutive real steps, and their returns."""
+"""What the value's learners share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
-from rlloop.data.buffer import ReplayBuffer
-from rlloop.learners.dynamics import draw
 from rlloop.protocols import Metrics
-
-_CHUNK = 32  # steps whose windows are gathered at once
-
-
-def window_batches(
-    buffer: ReplayBuffer, pool: Tensor | None, rates: Tensor, batch_size: int, length: int, rng: Generator, group: int
-) -> Iterator[tuple[Tensor, ...]]:
-    """For each G = `group` steps: G*B windows that start in `pool`, as columns [G*B,L,*], and the steps' rates[G]."""
-    for some in rates.split(_CHUNK // group * group):
-        starts = draw(buffer if pool is None else pool, (len(some) * batch_size,), rng)
-        columns = [x.to(rates.device).split(group * batch_size) for x in buffer._windows(starts, length)]
-        yield from zip(*columns, some.split(group), strict=True)
 
 
 def mean_losses(steps: Iterable[Tensor]) -> Metrics:

@@ -15,21 +15,21 @@ class Spikes:
     """A column is spiky if it often stands still, and otherwise jumps by as much as it ever varies."""
 
     def __init__(self, model: Ensemble) -> None:
-        self._model, device = model, model.net.params.device
+        self._model, device = model, model.device
         self._jumps = Moments(model.state_size, device)
-        self.loudness = torch.ones(model.net.sizes[-1], 1, device=device)  # of each model output's gradient
+        self.loudness = model.can_end.new_ones(model.heads.outputs, 1)  # of each model output's gradient
 
     def tensors(self) -> dict[str, Tensor]:
         return {"loudness": self.loudness} | nest(jumps=self._jumps.tensors())
 
     def quieten(self, changes: Tensor) -> None:
         """Take in changes[M,Z]. Call it after each update of the model's normalisers, which undoes it."""
-        model, jumps, size = self._model, self._jumps, self._model.state_size
+        model, jumps, heads = self._model, self._jumps, self._model.heads
         jumps.update(changes.abs(), changes != 0)
-        still = jumps.count < 0.7 * model.targets.count[:size]
-        erratic = model.targets.std[:size] > 0.5 * model.inputs.std
+        still = jumps.count < 0.7 * model.targets.count[heads.change]
+        erratic = model.targets.std[heads.change] > 0.5 * model.inputs.std
         graded = jumps.std > 0.01 * jumps.mean  # flags and one-hots always jump by the same amount
         spiky = still & erratic & graded
         spiky &= spiky.sum() >= _MANY
         model.inputs.inverse.copy_((_QUIET / jumps.mean).where(spiky, model.inputs.inverse))
-        self.loudness[:size, 0] = self.loudness[size + 3 : -2, 0] = torch.where(spiky, _QUIET, 1.0)
+        self.loudness[heads.change, 0] = self.loudness[heads.change_spreads, 0] = torch.where(spiky, _QUIET, 1.0)

@@ -1,12 +1,12 @@
 """The probabilistic dynamics ensemble."""
 
-from collections.abc import Sequence
-
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from rlloop.models.mlp import MLP
+from rlloop.models.modules import Modules
 from rlloop.models.moments import Moments
+from rlloop.models.observed import FullyObserved
 from rlloop.protocols import Prediction
 from rlloop.support.state import nest
 
@@ -14,57 +14,59 @@ from rlloop.support.state import nest
 LOG_STD_LOW, LOG_STD_SPAN = -5.0, 6.0
 
 
-class Ensemble:
-    """Gaussian members over T = Z + 2 targets: the state's change, the reward and the end reward.
+class Heads:
+    """Where each prediction lies among a member's outputs: T means, the termination logit, and T spreads.
 
-    A member's outputs are T means, the termination logit and T deviations. The end reward is what a
-    terminating step pays: kept apart from the usual reward, a goal's bonus does not smear over the
-    states near it.
+    The T = Z + 2 targets are the state's change, the reward and the end reward. That last is what a terminating step
+    pays: kept apart from the usual reward, a goal's bonus does not smear over the states near it.
     """
 
-    def __init__(
-        self,
-        state_size: int,
-        action_size: int,
-        members: int,
-        hidden: Sequence[int],
-        device: torch.device,
-        rng: Generator,
-        network: type[MLP] = MLP,
-    ) -> None:
-        self.members, self.state_size = members, state_size
-        targets = state_size + 2
-        self.net = network(members, [state_size + action_size, *hidden, 2 * targets + 1], device, rng)
-        self.net.layers[-1][1][:, targets] = -4.0  # ends are rare
-        self.net.layers[-1][1][:, targets + 1 :] = 1.0  # start unsure
-        self.inputs, self.targets = Moments(state_size, device), Moments(targets, device)
+    def __init__(self, state_size: int) -> None:
+        self.targets, self.outputs = state_size + 2, 2 * state_size + 5
+        self.change, self.reward, self.end_reward = slice(state_size), state_size, state_size + 1
+        self.means, self.end, self.spreads = slice(self.targets), self.targets, slice(self.targets + 1, None)
+        self.change_spreads = slice(self.targets + 1, self.targets + 1 + state_size)
+
+    @classmethod
+    def of(cls, outputs: int) -> "Heads":
+        return cls((outputs - 5) // 2)
+
+
+class Ensemble(FullyObserved):
+    """Gaussian members. `net` maps a normalised state and an action's point to the heads."""
+
+    def __init__(self, state_size: int, net: MLP | Modules) -> None:
+        super().__init__(net.params.device)
+        self.net, self.members, self.state_size, self.heads = net, net.members, state_size, Heads(state_size)
+        start = net.params.new_zeros(self.heads.outputs, 1)
+        start[self.heads.end], start[self.heads.spreads] = -4.0, 1.0  # ends are rare, and all else is unsure
+        net.shift(start)
+        self.inputs, self.targets = Moments(state_size, self.device), Moments(self.heads.targets, self.device)
         # Off until the data holds a termination, or the planner would hunt for false ones.
-        self.can_end = torch.zeros(1, device=device)
-        self.reward_scale = torch.ones((), device=device)
+        self.can_end = net.params.new_zeros(1)
+        self.reward_scale = net.params.new_ones(())
 
     def tensors(self) -> dict[str, Tensor]:
-        own = {"params": self.net.params, "can_end": self.can_end, "reward_scale": self.reward_scale}
+        own = self.net.tensors() | {"can_end": self.can_end, "reward_scale": self.reward_scale}
         return own | nest(inputs=self.inputs.tensors(), targets=self.targets.tensors())
-
-    def encode(self, obs: Tensor) -> Tensor:
-        return obs
 
     def normalise(self, z: Tensor) -> Tensor:
         return (z - self.inputs.mean) * self.inputs.inverse
 
     def step(self, z: Tensor, action: Tensor, noise: Tensor | None = None) -> Prediction:
         """z[E,M,Z], action[E,M,A], noise[E,M,Z]"""
-        size = self.state_size
+        heads = self.heads
         out = self.net(torch.cat([self.normalise(z), action], -1).mT).mT
-        mean = out[..., : size + 2] * self.targets.std + self.targets.mean
-        change = mean[..., :size]
+        mean = out[..., heads.means] * self.targets.std + self.targets.mean
+        change = mean[..., heads.change]
         if noise is not None:
-            change = change + log_std(out[..., size + 3 : 2 * size + 3]).exp() * self.targets.std[:size] * noise
-        return Prediction(z + change, mean[..., size], mean[..., size + 1], (out[..., size + 2] > 0) * self.can_end)
+            change = change + log_std(out[..., heads.change_spreads]).exp() * self.targets.std[heads.change] * noise
+        ended = (out[..., heads.end] > 0) * self.can_end
+        return Prediction(z + change, mean[..., heads.reward], mean[..., heads.end_reward], ended)
 
     def disagreement(self, states: Tensor) -> Tensor:
         """states[H+1,E,*,Z] -> [H,E,*]: how far each member's step is from the mean one, in reward units."""
-        change = states.diff(dim=0) * self.targets.inverse[: self.state_size]
+        change = states.diff(dim=0) * self.targets.inverse[self.heads.change]
         gap = (change - change.mean(1, keepdim=True)).abs_().mean(-1)
         return gap.nan_to_num_(1.0).clamp_max_(1.0) * self.reward_scale
 

@@ -9,7 +9,7 @@ class Moments:
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._sums = torch.zeros(3, size, dtype=torch.float64, device=device)  # count, mean, squared error
-        self._table = torch.zeros(3, size, device=device)
+        self._table = torch.zeros(3, size, dtype=torch.float32, device=device)
         self.count = self._sums[0]
         self.mean, self.std, self.inverse = self._table
         self.inverse.fill_(1)

@@ -1,7 +1,7 @@
 """The terminal value and the policy prior."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Generator, Tensor
@@ -17,13 +17,19 @@ class Value:
     """
 
     def __init__(
-        self, model: Ensemble, action_size: int, hidden: Sequence[int], rng: Generator, of_actions: bool = False
+        self,
+        model: Ensemble,
+        action_size: int,
+        hidden: Sequence[int],
+        rng: Generator,
+        twin: Callable[[MLP], MLP],
+        of_actions: bool = False,
     ) -> None:
-        device, network = model.net.params.device, type(model.net)
-        self.normalise, self.of_actions = model.normalise, of_actions
-        self.critics = network(2, [model.state_size + of_actions * action_size, *hidden, 1], device, rng, of_actions)
-        self.prior = network(1, [model.state_size, *hidden, action_size], device, rng)
-        self._units = torch.tensor([0.0, 0.0, math.inf, -math.inf], device=device)
+        self.normalise, self.of_actions, device = model.normalise, of_actions, model.device
+        sizes = [model.state_size + of_actions * action_size, *hidden, 1]
+        self.critics = twin(MLP.random(2, sizes, device, rng, norm=of_actions))
+        self.prior = twin(MLP.random(1, [model.state_size, *hidden, action_size], device, rng))
+        self._units = self.prior.params.new_tensor([0.0, 0.0, math.inf, -math.inf])
         # A value is centre + scale * output, within the range [low, high] that real rewards allow.
         self.centre, self.scale, self.low, self.high = self._units
 
@@ -34,7 +40,7 @@ class Value:
         """z[*,Z] -> [*]. The lower critic counts, since the planner seeks out overestimates."""
         inputs = self.normalise(z).flatten(0, -2).T
         if self.of_actions:
-            inputs = torch.cat([inputs, self.prior(inputs)[0].clamp_(-1, 1)])
+            inputs = torch.cat([inputs, self.prior(inputs)[0].clamp(-1, 1)])
         return self.read(self.critics(inputs)).view(z.shape[:-1])
 
     def read(self, outputs: Tensor) -> Tensor:
@@ -75,5 +81,5 @@ class Value:
 
 def pushes(shape: tuple[int, ...], rng: Generator, device: torch.device) -> Tensor:
     """Random offsets [*,A] from the prior's action, sized from 0.06 to 2: the useful size depends on the task."""
-    sizes = torch.rand(*shape[:-1], 1, generator=rng, device=device).mul_(math.log(0.03)).exp_()
-    return torch.randn(shape, generator=rng, device=device).mul_(2 * sizes)
+    sizes = torch.rand(*shape[:-1], 1, generator=rng, dtype=torch.float32, device=device).mul_(math.log(0.03)).exp_()
+    return torch.randn(shape, generator=rng, dtype=torch.float32, device=device).mul_(2 * sizes)

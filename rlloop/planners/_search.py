@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 from rlloop.support.errors import UserError
 
 
-class Sampler:
+class Noise:
     """Draws action sequences whose noise has power spectrum 1/f^beta along the horizon."""
 
     def __init__(self, horizon: int, action_dim: int, beta: float, device: torch.device | str) -> None:
@@ -24,36 +24,52 @@ class Sampler:
     def zeros(self, *batch: int) -> Tensor:
         return self._colour.new_zeros(*batch, *self._shape)
 
-    def noise(self, batch: int, count: int, rng: Generator) -> Tensor:
+    def draw(self, batch: int, count: int, rng: Generator) -> Tensor:
         """[B,N,H,A], each entry standard normal."""
         horizon, action_dim = self._shape
-        white = torch.randn(batch, count, action_dim, horizon, generator=rng, device=self._colour.device)
+        white = self._colour.new_empty(batch, count, action_dim, horizon).normal_(generator=rng)
         return (white @ self._colour).mT
 
     def around(self, mean: Tensor, std: Tensor | float, count: int, rng: Generator) -> Tensor:
         """mean[B,1,H,A], std[B,1,H,A] or [1,N,1,1] -> candidates[B,N,H,A], not yet clamped"""
-        return self.noise(mean.shape[0], count, rng).mul_(std).add_(mean)
+        return self.draw(mean.shape[0], count, rng).mul_(std).add_(mean)
 
 
-def ladder(top: float, ratio: float, count: int, device: torch.device | str) -> Tensor:
-    """[1,N,1,1] deviations that rise geometrically from top / ratio to top, one for each candidate.
+class Ladder:
+    """Deviations that rise geometrically from top / ratio to top, one for each random candidate.
 
     Small ones refine the warm start and large ones escape it, so no task needs its own step size.
     """
-    check("std_ratio", ratio, 1, 1e6)
-    return (top * ratio ** -torch.linspace(1, 0, count)).view(1, -1, 1, 1).to(device)
+
+    def __init__(self, top: float, ratio: float, count: int, device: torch.device | str) -> None:
+        check("std_ratio", ratio, 1, 1e6)
+        self._top, self._ratio, self._count, self._device = top, ratio, count, device
+        self._tables: dict[int, Tensor] = {}
+
+    def beside(self, *known: Tensor | None) -> Tensor:
+        """[1,N,1,1]. The whole range falls on the candidates that `include` leaves random, given the same `known`."""
+        used = min(sum(sequences.shape[1] for sequences in known if sequences is not None), _room(self._count))
+        if used not in self._tables:
+            rungs = torch.arange(self._count - 1, -1, -1, dtype=torch.float32, device=self._device)
+            depth = (rungs / max(1, self._count - used - 1)).clamp_max(1)
+            self._tables[used] = (self._top * self._ratio**-depth).view(1, -1, 1, 1)
+        return self._tables[used]
+
+
+def _room(count: int) -> int:
+    return (count + 1) // 2
 
 
 def rank_weights(decay: float, count: int, device: torch.device | str) -> Tensor:
     """[K,1,1]: each elite weighs `decay` times the one before. Equal weights blur two good plans into a bad one."""
     check("rank_decay", decay, 0, 1)
-    weights = float(decay) ** torch.arange(count)
+    weights = float(decay) ** torch.arange(count, dtype=torch.float32)
     return (weights / weights.sum()).view(-1, 1, 1).to(device)
 
 
 def include(candidates: Tensor, *known: Tensor | None) -> Tensor:
     """Put each known[B,K,H,A] in place of random candidates[B,N,H,A], in up to half of them, and clamp."""
-    used, room = 0, (candidates.shape[1] + 1) // 2
+    used, room = 0, _room(candidates.shape[1])
     for sequences in known:
         if sequences is not None:
             count = min(sequences.shape[1], room - used)

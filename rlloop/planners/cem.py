@@ -3,12 +3,14 @@
 import torch
 from torch import Generator, Tensor
 
-from rlloop.planners._search import Sampler, best, check, include, ladder, rank_weights, refit, shift
-from rlloop.protocols import Objective
+from rlloop.planners._search import Ladder, Noise, best, check, include, rank_weights, refit, shift
+from rlloop.protocols import Score
 
 
 class CEM:
     """Refits a Gaussian to the best candidates, and acts on its mean. The plan is that mean, [B,1,H,A]."""
+
+    accepts_offsets = True
 
     def __init__(
         self,
@@ -33,21 +35,28 @@ class CEM:
         self._population, self._iterations = population, iterations
         self._elites = max(1, round(elite_fraction * population))
         self._weights = rank_weights(rank_decay, self._elites, device)
-        self._init_std = ladder(init_std, std_ratio, population, device)
+        self._ladder = Ladder(init_std, std_ratio, population, device)
         self._min_std, self._momentum = min_std, momentum
-        self._sampler = Sampler(horizon, action_dim, noise_beta, device)
+        self._noise = Noise(horizon, action_dim, noise_beta, device)
 
     def init(self, batch: int) -> Tensor:
-        return self._sampler.zeros(batch, 1)
+        return self._noise.zeros(batch, 1)
 
     def __call__(
-        self, objective: Objective, plan: Tensor, rng: Generator, proposals: Tensor | None = None
+        self, objective: Score, plan: Tensor, rng: Generator, proposals: Tensor | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        mean, std, champion = plan, self._init_std, None
-        draws = self._sampler.noise(plan.shape[0], self._iterations * self._population, rng)
+        mean, _, stats = self._search(objective, plan, rng, proposals)
+        return mean[:, 0, 0].clamp(-1, 1), shift(mean), stats
+
+    def _search(
+        self, objective: Score, plan: Tensor, rng: Generator, proposals: Tensor | None
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """-> the last mean[B,1,H,A], its elites[B,K,H,A] and the statistics."""
+        mean, std, champion = plan, self._ladder.beside(plan, proposals), None
+        draws = self._noise.draw(plan.shape[0], self._iterations * self._population, rng)
         for noise in draws.chunk(self._iterations, 1):
             candidates = include(torch.addcmul(mean, noise, std), mean, champion, proposals)
             elites, returns = best(candidates, objective(candidates), self._elites)
             mean, std = refit(elites, returns, self._weights, mean, std, self._momentum, self._min_std)
             champion = elites[:, :1]
-        return mean[:, 0, 0].clamp(-1, 1), shift(mean), {"best_return": returns[:, 0], "std": std.mean((1, 2, 3))}
+        return mean, elites, {"best_return": returns[:, 0], "std": std.mean((1, 2, 3))}

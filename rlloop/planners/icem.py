@@ -3,12 +3,14 @@
 import torch
 from torch import Generator, Tensor
 
-from rlloop.planners._search import Sampler, best, check, include, ladder, rank_weights, refit, shift
-from rlloop.protocols import Objective
+from rlloop.planners._search import Ladder, Noise, best, check, include, rank_weights, refit, shift
+from rlloop.protocols import Score
 
 
 class ICEM:
     """The plan, [B,1+K,H,A], is the mean and then the K elites that are kept."""
+
+    accepts_offsets = True
 
     def __init__(
         self,
@@ -39,20 +41,20 @@ class ICEM:
         smallest = min(population, 2 * self._elites)
         self._populations = [max(smallest, int(population * decay**-i)) for i in range(iterations)]
         self._weights = rank_weights(rank_decay, self._elites, device)
-        self._init_std = ladder(init_std, std_ratio, population, device)
+        self._ladder = Ladder(init_std, std_ratio, population, device)
         self._min_std, self._momentum = min_std, momentum
-        self._sampler = Sampler(horizon, action_dim, noise_beta, device)
+        self._noise = Noise(horizon, action_dim, noise_beta, device)
 
     def init(self, batch: int) -> Tensor:
-        return self._sampler.zeros(batch, 1 + self._kept)
+        return self._noise.zeros(batch, 1 + self._kept)
 
     def __call__(
-        self, objective: Objective, plan: Tensor, rng: Generator, proposals: Tensor | None = None
+        self, objective: Score, plan: Tensor, rng: Generator, proposals: Tensor | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        mean, kept, std = plan[:, :1], plan[:, 1:], self._init_std
+        mean, kept, std = plan[:, :1], plan[:, 1:], self._ladder.beside(plan, proposals)
         for population in self._populations:
             # Kept elites are scored again: a lucky draw of model noise must not keep one on top.
-            candidates = include(self._sampler.around(mean, std, population, rng), mean, kept, proposals)
+            candidates = include(self._noise.around(mean, std, population, rng), mean, kept, proposals)
             elites, returns = best(candidates, objective(candidates), self._elites)
             mean, std = refit(elites, returns, self._weights, mean, std, self._momentum, self._min_std)
             kept = elites[:, : self._kept]

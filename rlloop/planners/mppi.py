@@ -5,12 +5,14 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from rlloop.planners._search import Sampler, check, finite, include, ladder, shift
-from rlloop.protocols import Objective
+from rlloop.planners._search import Ladder, Noise, check, finite, include, shift
+from rlloop.protocols import Score
 
 
 class MPPI:
     """Averages all candidates, weighted by exp(return / temperature). The plan is that mean, [B,1,H,A]."""
+
+    accepts_offsets = True
 
     def __init__(
         self,
@@ -28,18 +30,18 @@ class MPPI:
         check("temperature", temperature, 1e-6, 1e6)
         check("std", std, 1e-6, 10)
         self._population, self._iterations = population, iterations
-        self._temperature, self._std = temperature, ladder(std, std_ratio, population, device)
-        self._sampler = Sampler(horizon, action_dim, noise_beta, device)
+        self._temperature, self._ladder = temperature, Ladder(std, std_ratio, population, device)
+        self._noise = Noise(horizon, action_dim, noise_beta, device)
 
     def init(self, batch: int) -> Tensor:
-        return self._sampler.zeros(batch, 1)
+        return self._noise.zeros(batch, 1)
 
     def __call__(
-        self, objective: Objective, plan: Tensor, rng: Generator, proposals: Tensor | None = None
+        self, objective: Score, plan: Tensor, rng: Generator, proposals: Tensor | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        mean = plan
+        mean, std = plan, self._ladder.beside(plan, proposals)
         for _ in range(self._iterations):
-            candidates = include(self._sampler.around(mean, self._std, self._population, rng), mean, proposals)
+            candidates = include(self._noise.around(mean, std, self._population, rng), mean, proposals)
             returns = finite(objective(candidates))
             top = returns.amax(1, keepdim=True)
             regret = (top - returns).nan_to_num(0.0, math.inf)

@@ -18,15 +18,13 @@ def forecasts(agent: Agent, played: list[Played]) -> tuple[np.ndarray, np.ndarra
     starts = [(episode, t) for episode in played for t in range(len(episode.actions) - horizon + 1)]
     starts = starts[:: -(-len(starts) // _STARTS)]
     obs = np.array([episode.observations[t : t + horizon + 1] for episode, t in starts])
-    values = np.array([episode.actions[t : t + horizon] for episode, t in starts])
+    actions = torch.tensor(np.array([episode.actions[t : t + horizon] for episode, t in starts]), device=agent.device)
     rewards = np.array([[np.nan, *episode.rewards[t : t + horizon]] for episode, t in starts])
-    imagination = agent.imagination
-    z = agent.model.encode(torch.tensor(obs[:, 0], device=agent.device))
-    paths = imagination.unroll(z, imagination.actions.encode(torch.tensor(values, device=agent.device))[:, None], None)
-    paid = paths.end_rewards.where(paths.terminated > 0, paths.rewards)
-    paid = torch.cat([torch.full_like(paid[:1], torch.nan), paid])
-    imagined = torch.cat([paths.states, paid[..., None]], -1)[:, :, :, 0, 0].permute(1, 2, 0, 3)
-    return np.concatenate([obs, rewards[..., None]], -1), imagined.cpu().numpy()
+    states = {id(episode): episode.states(agent) for episode in played}
+    z = torch.stack([states[id(episode)][t] for episode, t in starts])
+    seen, paid, _ = agent.imagination.forecast(z, actions)
+    paid = torch.cat([torch.full_like(paid[..., :1], torch.nan), paid], -1)
+    return np.concatenate([obs, rewards[..., None]], -1), torch.cat([seen, paid[..., None]], -1).cpu().numpy()
 
 
 def errors(real: np.ndarray, imagined: np.ndarray) -> dict[str, np.ndarray]:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from rlloop.planners._names import NAMES
 from rlloop.run import checkpoint, folder, logs
-from rlloop.settings.config import PLANNERS, under
-from rlloop.settings.schema import dotted
 from rlloop.support.errors import UserError
+from rlloop.support.keys import dotted, under
 
 _IGNORED = ("seed", "resume", "checkpoint")
 
@@ -92,8 +92,7 @@ def _read(path: Path) -> Run:
     summary = json.loads((path / folder.SUMMARY).read_bytes())
     if not summary["finished"] or summary["steps"] < config["steps"]:
         raise UserError(f"unfinished: saved at step {summary['steps']} of {config['steps']}")
-    if (path / checkpoint.NAME).exists():
-        checkpoint.read(path, lazy=True)
+    saved = checkpoint.read(path, lazy=True) if (path / checkpoint.NAME).exists() else {}
     curve = [
         [line["step"], line["train/seconds"], line["eval/return"]] for line in logs.read(path) if "eval/return" in line
     ]
@@ -103,5 +102,15 @@ def _read(path: Path) -> Run:
         raise UserError(f"damaged: {logs.NAME} ends before the last evaluation")
     settings = {key: value for key, value in dotted(config).items() if not under(key, _IGNORED)}
     target = settings.pop("planner._target_")
-    settings = {"planner": PLANNERS.get(target, target)} | settings
+    settings = {"planner": NAMES.get(target, target)} | settings
+    settings |= _origin(path, saved, str(summary["env"]))
     return Run(path, str(summary["env"]), config["seed"], settings, np.array(curve, float))
+
+
+def _origin(path: Path, saved: dict[str, Any], env: str) -> dict[str, str]:
+    """What tells apart runs whose configs are alike: an env that Python made, or a dataset's contents."""
+    origin = saved.get("training", {}).get("origin")
+    if origin is None:  # nothing says which env a function made, so such a run stands alone
+        return {"run": str(path)} if env == "<lambda>" else {}
+    told = {"env.made_as": origin["env"], "dataset.digest": (origin["dataset"] or "")[:8]}
+    return {key: text for key, text in told.items() if text}

@@ -1,8 +1,9 @@
 """A run's folder: one process at a time, and never another run's files."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,11 @@ import yaml
 from filelock import FileLock, Timeout
 
 from rlloop.run import checkpoint, logs
-from rlloop.run.files import write_text
+from rlloop.run.events import PATTERN
+from rlloop.run.files import keep_copy, write_text
+from rlloop.run.formats import upgrade_config
 from rlloop.support.errors import UserError
+from rlloop.support.keys import dotted
 
 CONFIG, SUMMARY, FAILURE, LOCK = "config.yaml", "summary.json", "failure.txt", ".lock"
 
@@ -30,18 +34,40 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def saved_config(folder: Path) -> dict[str, Any] | None:
-    """The config of the run that lives here, if one does."""
+def saved_config(folder: Path, contents: dict[str, Any] | None = None) -> dict[str, Any] | None:
+    """The config of the run that lives here, if one does. `contents` are its checkpoint's, if they have been read."""
     if (folder / checkpoint.NAME).exists():
-        contents = checkpoint.read(folder, lazy=True)
+        contents = contents or checkpoint.read(folder, lazy=True)
         if "training" not in contents:
             raise UserError(f"{folder} holds a saved controller, which has no buffer to train on")
         return contents["config"]
-    if (folder / CONFIG).exists():  # stopped before its first save
-        return read_config(folder)
-    if (folder / logs.NAME).exists() or (folder / SUMMARY).exists() or any(folder.glob("events.out.tfevents.*")):
+    if (folder / CONFIG).exists():
+        if (folder / SUMMARY).exists():
+            raise UserError(
+                f"{folder} held a run, but its {checkpoint.NAME} is gone: put it back, or change hydra.run.dir"
+            )
+        return read_config(folder)  # stopped before its first save
+    if (folder / logs.NAME).exists() or (folder / SUMMARY).exists() or any(folder.glob(PATTERN)):
         raise UserError(f"{folder} already holds logs of something else: change hydra.run.dir")
     return None
+
+
+def keep_edits(folder: Path, config: dict[str, Any] | None, summary_keys: Iterable[str]) -> None:
+    """Copies the config and the summary before they are rewritten, unless they are as a run leaves them."""
+
+    def own_config(text: str) -> bool:
+        written = yaml.safe_load(text)
+        return _as_yaml(written) == text and config in (None, upgrade_config(written))
+
+    def own_summary(text: str) -> bool:
+        return _as_json(json.loads(text)) == text and json.loads(text).keys() <= set(summary_keys)
+
+    for file, is_own in ((folder / CONFIG, own_config), (folder / SUMMARY, own_summary)):
+        with suppress(yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError, OSError):
+            if not file.exists() or is_own(file.read_bytes().decode()):
+                continue
+        message = f"{file} was edited, and is kept as {keep_copy(file).name}. Edits have no effect: use overrides"
+        warnings.warn(message, stacklevel=2)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -49,15 +75,23 @@ def read_config(folder: Path) -> dict[str, Any]:
         config = yaml.safe_load((folder / CONFIG).read_bytes())
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"{folder / CONFIG} is missing or damaged") from error
-    if not isinstance(config, dict) or not {"env", "planner", "seed", "steps"} <= config.keys():
+    if not isinstance(config, dict) or not {"env.id", "planner._target_", "seed", "steps"} <= dotted(config).keys():
         raise UserError(f"{folder / CONFIG} is not the config of an rlloop run")
-    return checkpoint.upgrade(config)
+    return upgrade_config(config)
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:
-    write_text(folder / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    write_text(folder / CONFIG, _as_yaml(config))
     (folder / FAILURE).unlink(missing_ok=True)
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> None:
-    write_text(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
+    write_text(folder / SUMMARY, _as_json(summary))
+
+
+def _as_yaml(config: dict[str, Any]) -> str:
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+
+
+def _as_json(summary: dict[str, Any]) -> str:
+    return json.dumps(summary, indent=2) + "\n"

@@ -3,10 +3,12 @@
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Self
 
 # Slurm announces a pre-emption or a time limit with SIGUSR2, and submitit's handler then requeues the job.
-_NUMBERS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK", "SIGXCPU", "SIGUSR1", "SIGUSR2")
+_NUMBERS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class Signals:
@@ -17,7 +19,9 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._hold) for number in _NUMBERS}
+            # An ignored signal, as under nohup, stays so; a handler that Python did not install cannot be put back.
+            heard = [number for number in _NUMBERS if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+            self._previous = {number: signal.signal(number, self._hold) for number in heard}
         return self
 
     def __exit__(self, kind: object, *error: object) -> None:
@@ -27,7 +31,8 @@ class Signals:
 
     def deliver(self) -> None:
         """Pass the held signals on to their earlier handlers. If those let the process live, so does the run."""
-        self._announce()
+        with suppress(OSError):  # after SIGHUP there is no terminal
+            self._announce()
         self.__exit__(None)
         self.__enter__()
 
@@ -38,4 +43,4 @@ class Signals:
 
     def _release(self) -> None:
         for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            signal.signal(number, handler)

@@ -2,12 +2,13 @@
 
 import io
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard import FileWriter
 
+from rlloop.run.events import Events
 from rlloop.run.files import replacing
 from rlloop.support.errors import require
 
@@ -29,6 +30,5 @@ def publish(path: Path, picture: bytes, step: int) -> None:
         file.write(picture)
     width, height = require("PIL.Image", "plots").open(io.BytesIO(picture)).size
     image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=picture)
-    writer = FileWriter(str(path.parent))
-    writer.add_summary(Summary(value=[Summary.Value(tag=f"eval/{path.stem}", image=image)]), step)
-    writer.close()
+    with closing(Events(path.parent)) as events:
+        events.add(Summary(value=[Summary.Value(tag=f"eval/{path.stem}", image=image)]), step)

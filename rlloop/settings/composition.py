@@ -1,118 +1,123 @@
-"""From overrides to a checked config, through Hydra."""
+"""From overrides to a tree of settings, through Hydra."""
 
 import copy
+import inspect
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any, cast
-from unittest.mock import patch
 
-import hydra
 import yaml
-from hydra.core.global_hydra import GlobalHydra
+from hydra import version
+from hydra.core.utils import setup_globals
 from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException, OverrideParseException
-from hydra.plugins.config_source import ConfigSource
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rlloop.planners._names import NAMES
 from rlloop.run.folder import saved_config
-from rlloop.settings.recipes import Unset
-from rlloop.settings.schema import dotted, unknown_key
+from rlloop.settings.loader import Loader
+from rlloop.settings.overrides import added, key_of, prepare
+from rlloop.settings.schema import unknown_key
 from rlloop.support.errors import UserError
+from rlloop.support.imports import locate
+from rlloop.support.keys import dotted
 
-_PACKAGE = Path(__file__).resolve().parent.parent
-CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_PATH_KEYS = ("resume", "dataset", "hydra.run.dir", "hydra.sweep.dir")
-_AUTO = "${oc.select:auto,"
-_BUDGET = ("horizon", "population", "iterations")
+Tree = dict[str, Any]
 
-
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
+_KEPT = ("horizon", "population", "iterations", "force_offsets")  # when the planner is swapped
+_COMPOSING = threading.RLock()
 
 
-def prepare(arguments: Sequence[str], sweep: bool = False) -> list[str]:
-    """Overrides as people type them -> as Hydra's grammar wants them."""
-    keys = {key_of(argument) for argument in arguments}
-    own_env = "env" not in keys and keys & {"env.id", "env.action_low"}
-    return [*(_quoted(argument, sweep) for argument in arguments), *(["env=gym"] if own_env else [])]
+def compose(overrides: Sequence[str]) -> tuple[Tree, Path]:
+    """The composed settings and the run's folder."""
+    with using_hydra():
+        composed = Loader().load_configuration("config", prepare(overrides), RunMode.RUN, from_shell=False)
+        folder = Path(str(composed.hydra.run.dir)).expanduser().absolute()
+        return to_plain(OmegaConf.masked_copy(composed, [str(k) for k in composed if k != "hydra"])), folder
 
 
-def compose(overrides: Sequence[str]) -> tuple[dict[str, Any], Path]:
-    """The composed settings and the run's folder. Works inside another Hydra app too."""
-    state = GlobalHydra.instance()
-    outer, state.hydra = state.hydra, None
-    try:
-        with plain_errors(), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-            composed = hydra.compose("config", prepare(overrides), return_hydra_config=True)
-            folder = Path(str(composed.hydra.run.dir))
-            return to_plain(OmegaConf.masked_copy(composed, [str(k) for k in composed if k != "hydra"])), folder
-    finally:
-        GlobalHydra.instance().hydra = outer
-
-
-def to_plain(composed: DictConfig) -> dict[str, Any]:
-    """Marks the settings that are left to the recipe. One that another refers to is fixed, so that both agree."""
+def to_plain(composed: DictConfig) -> Tree:
     with plain_errors():
-        tree = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
-    written = dotted(cast(dict[str, Any], OmegaConf.to_container(composed)))
-    for key, value in written.items():
-        if str(value).startswith(_AUTO) and f"${{{key}}}" not in str(written):
-            *path, name = key.split(".")
-            section = reduce(getitem, path, tree)
-            section[name] = Unset(section[name])
-    return tree
+        return cast(Tree, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
 
 
-def resolve(tree: dict[str, Any], overrides: Sequence[str], folder: Path) -> tuple[dict[str, Any], Path]:
+def resolve(tree: Tree, overrides: Sequence[str], folder: Path) -> tuple[Tree, Path]:
     """The settings to train with, and where. `resume=` starts from that run's config, not from the defaults."""
     if tree.get("resume") is None:
-        return tree, folder
-    folder = Path(str(tree["resume"])).expanduser()
+        return _retargeted(tree, overrides), folder
+    folder = Path(str(tree["resume"])).expanduser().absolute()
     folder = folder.parent if folder.is_file() else folder
     saved = saved_config(folder)
     if saved is None:
-        raise UserError(f"resume={folder}: there is no run in that folder")
-    return overlay(saved, tree, overrides), folder
+        raise UserError(f"resume={tree['resume']}: there is no run in that folder")
+    return _overlay(saved, tree, overrides), folder
 
 
-def overlay(saved: dict[str, Any], composed: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+def amend(saved: Tree, overrides: Sequence[str]) -> Tree:
+    """A saved config with overrides on top. Those of the saved planner's own settings need no `+`."""
+    if not overrides:
+        return saved
+    composed, _ = compose([added(o) if key_of(o).startswith("planner.") else o for o in overrides])
+    return _overlay(saved, composed, overrides)
+
+
+def _overlay(saved: Tree, composed: Tree, overrides: Sequence[str]) -> Tree:
     """`saved`, with only those settings of `composed` that the overrides name."""
     tree = copy.deepcopy(saved)
     keys = [key_of(override) for override in overrides]
-    if "planner" in keys and composed["planner"].get("_target_") != tree["planner"]["_target_"]:
-        tree["planner"] = composed["planner"] | {name: tree["planner"][name] for name in _BUDGET}
+    target = tree["planner"]["_target_"]
+    chosen = [override.partition("=")[2].strip("'\"") for override in overrides if key_of(override) == "planner"]
+    if chosen and chosen[-1] != NAMES.get(target):
+        tree["planner"] = composed["planner"] | {name: tree["planner"][name] for name in _KEPT}
     if "device" in keys and tree["buffer"]["device"] == tree["device"]:
         keys.append("buffer.device")
     stand_ins = {"env": "env.id", "value": "value.learned"}
     for key in (stand_ins.get(key, key) for key in keys if key != "planner" and not key.startswith("hydra")):
         *path, name = key.split(".")
-        source, target = composed, tree
+        source, section = composed, tree
         for part in path:
-            source, target = source[part], target.setdefault(part, {})
-        target[name] = source.get(name)
+            source, section = source[part], section.setdefault(part, {})
+        section[name] = source.get(name)
+    return _retargeted(tree, overrides)
+
+
+def _retargeted(tree: Tree, overrides: Sequence[str]) -> Tree:
+    """`planner._target_=` leaves the old planner's own settings behind, unless the new one takes them all."""
+    keys = {key_of(override) for override in overrides}
+    if "planner._target_" not in keys:
+        return tree
+    planner = tree["planner"]
+    left = {name for name in planner if name not in _KEPT and f"planner.{name}" not in keys}
+    try:
+        inspect.signature(locate(str(planner["_target_"]), "planner._target_")).bind_partial(**dict.fromkeys(left))
+    except TypeError:
+        return tree | {"planner": {name: value for name, value in planner.items() if name not in left}}
     return tree
 
 
-def refuse_shadowed(config_dir: Path) -> None:
-    """Hydra would silently prefer the built-in file."""
-    for file in config_dir.glob("*/*.yaml"):
-        if (CONFIG_DIR / file.relative_to(config_dir)).exists() and config_dir.resolve() != CONFIG_DIR:
-            raise UserError(f"{file} has the name of a built-in option, which would hide it: rename the file")
+@contextmanager
+def using_hydra() -> Iterator[None]:
+    """Hydra keeps its compatibility level in a global, which a host app gets back."""
+    with _COMPOSING, plain_errors():
+        if not OmegaConf.has_resolver("now"):
+            setup_globals()
+        before = version.getbase()
+        version.setbase("1.3")
+        try:
+            yield
+        finally:
+            version.VersionBase.instance().version_base = before
 
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Turns the errors of composing a config into one message each."""
-    read_header = ConfigSource._get_header_dict
-    # Hydra misses a `# @package` line that follows a byte order mark, and misplaces the whole file.
-    without_mark = staticmethod(lambda text: read_header(text.removeprefix("\ufeff")))
     try:
-        with patch.object(ConfigSource, "_get_header_dict", without_mark):
-            yield
+        yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         raise _explain(error) from error
 
@@ -139,18 +144,7 @@ def _explain(error: Exception) -> UserError:
         if key.startswith("env.kwargs."):
             return UserError(f"{key} is a new key: write +{key}=...")
         if key.startswith("planner."):
-            return UserError(f"unknown key {key}: `--cfg job` lists the chosen planner's settings")
+            return UserError(f"unknown key {key}: `--cfg job` lists the planner's settings; a new one is +{key}=...")
         return unknown_key(key, ["env", "planner", "value", *dotted(compose([])[0])])
     lines = text.splitlines() + (str(error.__cause__).splitlines()[:1] if error.__cause__ else [])
     return UserError("bad config: " + " ".join(line.strip() for line in lines[:5] if line.strip()))
-
-
-def _quoted(argument: str, sweep: bool) -> str:
-    key, _, value = argument.partition("=")
-    if argument.startswith("-") or not value or value[0] in "'\"[{" or value == "null":
-        return argument
-    if key_of(key) not in _PATH_KEYS and value.isascii():
-        return argument
-    several = sweep and not key.startswith("hydra.") and not Path(value).exists()
-    parts = value.split(",") if several else [value]
-    return f"{key}=" + ",".join("'" + part.replace("'", "\\'") + "'" for part in parts)

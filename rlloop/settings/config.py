@@ -1,11 +1,15 @@
 """The config's schema. The defaults are in configs/config.yaml."""
 
-from dataclasses import asdict, dataclass
+import copy
+from dataclasses import asdict, dataclass, field
+from functools import reduce
 from typing import Annotated, Any, Literal
 
-from rlloop.settings.recipes import TINY, Sizes, action_recipe, fill
-from rlloop.settings.schema import Range, dotted, parse
+from rlloop.planners._names import NAMES
+from rlloop.settings.recipes import PLAIN, left_open, with_settings
+from rlloop.settings.schema import Range, parse
 from rlloop.support.errors import UserError
+from rlloop.support.keys import dotted, under
 
 Count = Annotated[int, Range(0)]
 Positive = Annotated[int, Range(1)]
@@ -14,12 +18,6 @@ Weight = Annotated[float, Range(0)]
 Rate = Annotated[float, Range(1e-12, 1)]
 Widths = list[Annotated[int, Range(1, 8192)]]
 
-PLANNERS = {
-    "rlloop.planners.CEM": "cem",
-    "rlloop.planners.ICEM": "icem",
-    "rlloop.planners.MPPI": "mppi",
-    "rlloop.planners.RandomShooting": "random",
-}
 # Everything else shapes training, so it is fixed for the life of a run.
 MAY_CHANGE = ("steps", "device", "buffer.device", "backend", "threads", "eval", "checkpoint", "resume")
 
@@ -39,21 +37,24 @@ class PlannerConfig:
     _target_: str
     horizon: Annotated[int, Range(1, 1000)]
     population: Positive
-    iterations: Positive
+    iterations: Annotated[int, Range(1, 10_000)]
+    force_offsets: bool
     others: dict[str, Any]  # checked against the planner's own arguments
 
     @property
     def name(self) -> str:
-        return PLANNERS.get(self._target_, self._target_)
+        return NAMES.get(self._target_, self._target_)
 
 
 @dataclass
 class ModelConfig:
-    members: Positive
+    network: str | None
+    kwargs: dict[str, Any]
+    members: Annotated[int, Range(1, 1024)]
     hidden: Widths
     particles: Positive
     sample_noise: bool
-    updates: Weight
+    updates: Annotated[float, Range(0, 10_000)]
     taper: Count
     batch_size: Positive
     learning_rate: Rate
@@ -63,13 +64,13 @@ class ModelConfig:
 @dataclass
 class ValueConfig:
     learned: bool
-    kind: Literal["state", "action"]
+    kind: str  # checked against those that can be assembled
     hidden: Widths
     proposals: Count
     horizon: Annotated[int, Range(1, 1000)]
     candidates: Annotated[int, Range(2)]
     real_weight: Share
-    updates: Weight
+    updates: Annotated[float, Range(0, 10_000)]
     batch_size: Annotated[int, Range(2)]
     learning_rate: Rate
 
@@ -89,7 +90,7 @@ class ExploreConfig:
 
 @dataclass
 class OfflineConfig:
-    updates: Positive
+    updates: Annotated[int, Range(1, 1e9)]
     holdout: Annotated[float, Range(0, 0.5)]
     penalty: Weight
 
@@ -103,7 +104,7 @@ class BufferConfig:
 @dataclass
 class EvalConfig:
     every: Count
-    episodes: Count
+    episodes: Annotated[int, Range(0, 1e6)]
     max_steps: Positive | None
     seed: Count
 
@@ -137,40 +138,38 @@ class Config:
     buffer: BufferConfig
     eval: EvalConfig
     checkpoint: CheckpointConfig
+    auto: frozenset[str] = field(default=frozenset(), init=False, compare=False)  # keys that a recipe may set
 
     def plain(self) -> dict[str, Any]:
         tree = asdict(self)
+        del tree["auto"]
         tree["planner"] |= tree["planner"].pop("others")
         return tree | {"resume": None}
 
+    def following(self, recipe: dict[str, Any]) -> "Config":
+        """With the recipe's settings for the keys that were left at `auto`."""
+        config = copy.deepcopy(self)
+        for key in self.auto & recipe.keys():
+            *path, name = key.split(".")
+            section = reduce(getattr, path, config)
+            (vars(section) if name in vars(section) else section.others)[name] = recipe[key]  # type: ignore[attr-defined]
+        return config
 
-def parse_config(tree: dict[str, Any], sizes: Sizes | None = None, kind: str | None = None) -> Config:
-    """Settings left unset follow the env's `sizes`, once those are known. `kind` is that of a run under way."""
+
+def parse_config(tree: dict[str, Any]) -> Config:
+    """A key that is left at `auto` gets its plain default, until a recipe is followed."""
     if isinstance(tree.get("env"), dict) and "env" in tree["env"]:
         raise UserError("the env preset's keys landed under env: make its file's first line `# @package _global_`")
-    config: Config = parse(Config, fill(tree, {}))
-    if sizes is not None:
-        recipe: dict[str, Any] = {"value.kind": kind or _best_kind(config, sizes)}
-        if config.value.learned and fill(tree, recipe)["value"]["kind"] == "action":
-            if not sizes.actions:
-                raise UserError("value.kind=action follows the gradient of Box actions: use value.kind=state here")
-            recipe |= action_recipe(sizes, config.env.action_repeat)
-        config = parse(Config, fill(tree, recipe))
+    auto = left_open(tree)
+    config: Config = parse(Config, with_settings(tree, {key: PLAIN[key] for key in auto}))
+    config.auto = frozenset(auto)
+    if config.model.kwargs and config.model.network is None:
+        raise UserError("model.kwargs are for model.network, which is not set")
     if config.value.learned and config.discount == 1:
         raise UserError("discount must be below 1 with value=learned: lower it, or set value=none")
     if (config.env.action_low is None) != (config.env.action_high is None):
         raise UserError("env.action_low and env.action_high go together: give both")
     return config
-
-
-def _best_kind(config: Config, sizes: Sizes) -> str:
-    """A value of actions has no guard against leaving a dataset, and a user's planner expects whole actions."""
-    suits = config.value.learned and config.dataset is None and config.planner._target_ in PLANNERS
-    return "action" if suits and sizes.actions and sum(sizes) > TINY else "state"
-
-
-def under(key: str, sections: tuple[str, ...]) -> bool:
-    return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
 def fixed_differences(saved: dict[str, Any], wanted: dict[str, Any]) -> list[str]:

@@ -1,22 +1,41 @@
-"""The defaults that go with a value of actions, scaled by the env's spaces."""
+"""What `auto` stands for."""
 
-from dataclasses import dataclass
+import copy
 from typing import Any, NamedTuple
 
 from gymnasium import Space, spaces
 
 from rlloop.envs.spaces import observation_size
+from rlloop.support.keys import dotted
 
 # Counts of observations and actions together.
 TINY = 5  # up to here, the recipe for a value of states is the default
 _SMALL = 10  # up to here, a narrow model is accurate enough to look further ahead
 
-
-@dataclass
-class Unset:
-    """A setting that the user has left to the recipe."""
-
-    default: Any
+# Where no recipe says otherwise. They suit a value of states, or none.
+PLAIN: dict[str, Any] = {
+    "discount": 0.99,
+    "planner.horizon": 20,
+    "planner.force_offsets": False,
+    "planner.elite_fraction": 0.1,
+    "planner.rank_decay": 0.5,
+    "planner.init_std": 2.0,
+    "planner.std_ratio": 40.0,
+    "model.members": 3,
+    "model.hidden": [64, 64],
+    "model.sample_noise": True,
+    "model.taper": 0,
+    "model.learning_rate": 5e-3,
+    "value.kind": "state",
+    "value.hidden": [64, 64],
+    "value.horizon": 5,
+    "value.updates": 0.5,
+    "explore.warmup": 200,
+    "explore.correlation": 0.8,
+    "explore.bonus": 1.0,
+    "explore.noise": 0.0,
+    "eval.every": 2000,
+}
 
 
 class Sizes(NamedTuple):
@@ -55,12 +74,13 @@ def action_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
     }
 
 
-def fill(tree: dict[str, Any], recipe: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`tree` with each `Unset` replaced by the recipe's setting, or else by its default."""
+def left_open(tree: dict[str, Any]) -> list[str]:
+    return [key for key, value in dotted(tree).items() if key in PLAIN and isinstance(value, str) and value == "auto"]
 
-    def settle(key: str, value: Any) -> Any:
-        if isinstance(value, Unset):
-            return recipe.get(key, value.default)
-        return fill(value, recipe, f"{key}.") if isinstance(value, dict) else value
 
-    return {name: settle(f"{prefix}{name}", value) for name, value in tree.items()}
+def with_settings(tree: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    tree = copy.deepcopy(tree)
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (tree[section] if section else tree)[name] = copy.deepcopy(value)
+    return tree

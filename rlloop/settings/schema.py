@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -24,7 +24,11 @@ def parse(kind: Any, value: Any, key: str = "") -> Any:
     if origin is Annotated:
         number, limits = parse(args[0], value, key), args[1]
         if not limits.low <= number <= limits.high:
-            span = f"at least {limits.low:g}" if limits.high == math.inf else f"from {limits.low:g} to {limits.high:g}"
+            span = (
+                f"at least {limits.low:g}"
+                if limits.high == math.inf
+                else f"from {limits.low:,.12g} to {limits.high:,.12g}"
+            )
             raise UserError(f"{key} must be {span}, not {value}")
         return number
     if origin in (Union, UnionType):  # always `X | None`
@@ -51,18 +55,11 @@ def unknown_key(key: str, known: Iterable[str]) -> UserError:
     )
 
 
-def dotted(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by their dotted keys."""
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        flat |= dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
-    return flat
-
-
 def _parse_section(kind: type, values: dict[str, Any], prefix: str) -> Any:
     """A field named `others` takes the keys that the section does not know."""
-    hints = get_type_hints(kind, include_extras=True)
-    others = {name: value for name, value in values.items() if name not in hints}
+    types = get_type_hints(kind, include_extras=True)
+    hints = {field.name: types[field.name] for field in fields(kind) if field.init}
+    others = {name: value for name, value in values.items() if name not in hints or name == "others"}
     if "others" in hints:
         values = values | {"others": others}
     elif others:

@@ -14,3 +14,10 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(f"{module} is not installed: run `pip install '.[{extra}]'` in the rlloop checkout") from error
+
+
+def first_cause(error: BaseException) -> str:
+    """A fault inside a capture is followed by a vaguer one when the capture ends."""
+    while (earlier := error.__cause__ or error.__context__) is not None:
+        error = earlier
+    return str(error).strip().partition("\n")[0]

@@ -1,6 +1,7 @@
 """Finding the user's code by its import path."""
 
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -31,3 +32,21 @@ def import_module(module: str, key: str) -> None:
             raise
         remedy = "install rlloop's dmc extra" if module == "shimmy" else "install it, or run from its folder"
         raise UserError(f"{key}: there is no module {module}; {remedy}") from error
+
+
+def path_of(thing: Any, key: str) -> str:
+    """The import path of a class or a function, which is how a run remembers it."""
+    module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", "<>")
+    if module is None or "<" in name or locate(f"{module}:{name}", key) is not thing:
+        raise UserError(f"{key}: {thing!r} has no import path; define it by name at the top level of a module")
+    return f"{module}:{name}" if "." in name else f"{module}.{name}"
+
+
+def check_arguments(function: Callable[..., Any], key: str, whole: bool, /, *args: Any, **kwargs: Any) -> None:
+    """Refuses arguments that it does not take; and if these are the `whole` lot, the lack of any that it needs."""
+    signature = inspect.signature(function)
+    try:
+        (signature.bind if whole else signature.bind_partial)(*args, **kwargs)
+    except TypeError as error:
+        known = ", ".join(signature.parameters) or "no arguments"
+        raise UserError(f"{key}: {error}; it takes {known}") from error

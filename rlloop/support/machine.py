@@ -1,13 +1,18 @@
 """Devices, threads and memory."""
 
+import math
 import os
 import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import torch
 
 from rlloop.support.errors import UserError
+
+_PROCESS, _GROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 
 
 def find_device(name: str, key: str = "device") -> torch.device:
@@ -26,25 +31,57 @@ def find_device(name: str, key: str = "device") -> torch.device:
 
 
 @contextmanager
-def using_threads(threads: int) -> Iterator[None]:
-    """No more than this process's share of the cores, which joblib announces in NUMBA_NUM_THREADS."""
+def computing(threads: int) -> Iterator[None]:
+    """Torch as rlloop needs it in this thread, whatever the host has set; the host's settings then come back.
+
+    It takes no more than this process's share of the cores, which joblib announces in NUMBA_NUM_THREADS.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     before, wanted = (torch.get_num_threads(), min(threads, cores, int(os.environ.get("NUMBA_NUM_THREADS", cores))))
-    if wanted != before:
-        torch.set_num_threads(wanted)
-    try:
-        yield
-    finally:
+    with ExitStack() as stack:
         if wanted != before:
-            torch.set_num_threads(before)
+            torch.set_num_threads(wanted)
+            stack.callback(torch.set_num_threads, before)
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if not torch.empty(0).is_cpu:
+            stack.enter_context(torch.device("cpu"))
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 def check_memory(needed: float, device: torch.device, what: str, fix: str) -> None:
-    if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-    elif hasattr(os, "sysconf"):
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    else:
-        return
+    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else _host_memory()
     if needed > total:
-        raise UserError(f"{what} needs about {needed / 1e9:,.0f} GB, and {device} has {total / 1e9:,.0f} GB: {fix}")
+        raise UserError(f"{what} needs about {needed / 1e9:,.1f} GB, and {device} allows {total / 1e9:,.1f} GB: {fix}")
+
+
+def _host_memory() -> float:
+    """The least of the machine's memory, its container's, and what `ulimit` leaves this process."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    page = os.sysconf("SC_PAGE_SIZE")
+    limits = [os.sysconf("SC_PHYS_PAGES") * page, *_container_limits()]
+    pages = _read(_PROCESS / "statm").split() or ["0"] * 6
+    for kind, used in ((resource.RLIMIT_AS, pages[0]), (resource.RLIMIT_DATA, pages[5])):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits.append(limit - int(used) * page)
+    return min(limits)
+
+
+def _container_limits() -> Iterator[int]:
+    """Those of this process's control groups and their ancestors, in either version of their layout."""
+    for line in _read(_PROCESS / "cgroup").splitlines():
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        for folder in (group, *group.parents):
+            for file in (_GROUPS / folder / "memory.max", _GROUPS / "memory" / folder / "memory.limit_in_bytes"):
+                if (text := _read(file).strip()).isdigit():
+                    yield int(text)
+
+
+def _read(file: Path) -> str:
+    return file.read_text() if os.access(file, os.R_OK) else ""

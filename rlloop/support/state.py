@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from rlloop.support.errors import UserError
+
 
 def nest(**parts: dict[str, Tensor]) -> dict[str, Tensor]:
     return {f"{prefix}.{name}": tensor for prefix, part in parts.items() for name, tensor in part.items()}
@@ -12,5 +14,10 @@ def snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def restore(tensors: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
+    """A whole saved part, such as `value`, may go unused. The others must match, name for name."""
+    parts = {name.partition(".")[0] for name in tensors}
+    for name in [*tensors, *(name for name in saved if name.partition(".")[0] in parts)]:
+        if name not in tensors or name not in saved or tensors[name].shape != saved[name].shape:
+            raise UserError(f"the saved weights do not fit at {name}: the network has changed since they were saved")
     for name, tensor in tensors.items():
         tensor.copy_(saved[name])

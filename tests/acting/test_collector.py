@@ -9,8 +9,8 @@ from rlloop.envs.flat import FlatEnv
 
 
 def collector_on(*envs, repeat=1):
-    buffer, supply = ReplayBuffer(500, 2, 1), iter(envs)
-    return Collector(lambda: FlatEnv(next(supply), "Counting", repeat), len(envs), buffer, 0), buffer
+    buffer = ReplayBuffer(500, 2, 1)
+    return Collector([FlatEnv(env, "Counting", repeat) for env in envs], buffer, 0), buffer
 
 
 def collect(collector, decisions):
@@ -57,7 +57,7 @@ def test_a_non_finite_number_never_enters_the_buffer(bad):
 def test_an_env_that_does_not_replay_starts_a_marked_episode():
     collector, buffer = collector_on(Counting(5))
     collect(collector, 7)  # its episode count is state that no seed restores
-    again = Collector(lambda: FlatEnv(Counting(5), "Counting"), 1, buffer, 0)
+    again = Collector([FlatEnv(Counting(5), "Counting")], buffer, 0)
     with pytest.warns(UserWarning, match="did not replay"):
         again.load_state_dict(collector.state_dict())
     assert buffer.truncated[6] and not buffer.dones.any()

@@ -1,12 +1,16 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import POINT, call, refusal, spawn, training_state
+from helpers import POINT, call, learn, refusal, spawn, training_state
 
 from rlloop import report, train
+from rlloop.commands import sweep
+from rlloop.results.runs import find_runs, group_runs
 from rlloop.results.statistics import first_reaching, interquartile_mean
 from rlloop.run import logs
 
@@ -93,3 +97,30 @@ def test_job_folders_are_named_by_the_overrides_that_tell_runs_apart():
     assert [run.name for run in runs()] == ["seed=3,steps=1", "seed=3,steps=2"]
     call(train, *short, "steps=0", "offline.updates=1", "dataset=a/log.npz,a_log.npz")
     assert len(runs()) == 4 and {run.parent.name for run in runs()} == {"sweep"}
+
+
+def test_a_byte_order_mark_is_read_in_a_launchers_workers():
+    Path("conf/env").mkdir(parents=True)
+    Path("conf/env/mine.yaml").write_text("# @package _global_\nenv: {id: 'toys:Point-v0'}\nsteps: 5\n", "utf-8-sig")
+    launch = ["-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=sweep", "--config-dir=conf"]
+    result = spawn("-m", "rlloop.train", *launch, "env=mine", "seed=0,1", "eval.episodes=0", "backend=torch")
+    assert [summary(run)["steps"] for run in runs()] == [5, 5], result.stderr
+
+
+def test_folder_names_keep_to_what_windows_allows(monkeypatch):
+    assert sweep._folder_name("env.id=toys:Point-v0") == "env.id=toys:Point-v0"  # as released, so that sweeps go on
+    monkeypatch.setattr(sweep, "_FORBIDDEN", sweep._ON_WINDOWS)
+    names = {sweep._folder_name(f"env.id=toys{mark}Point") for mark in ':*?"<>|_'}
+    assert len(names) == 8 and all(re.fullmatch(r"[\w.,=]+", name) for name in names)
+
+
+def test_the_report_tells_apart_envs_that_functions_made():
+    def pendulum(gravity):
+        return lambda: gym.make("Pendulum-v1", g=gravity, max_episode_steps=5)
+
+    for gravity, seed in [(5.0, 0), (5.0, 1), (10.0, 0), (10.0, 1)]:
+        learn(pendulum(gravity), f"sweep/{gravity}_{seed}", f"seed={seed}", "steps=10", "eval.episodes=1")
+    learn(lambda: gym.make("toys:Point-v0"), "sweep/point", "steps=10", "eval.episodes=1")
+    groups = group_runs(find_runs([Path("sweep")])[0])
+    assert [(group.env, len(group.runs)) for group in groups] == [("Pendulum-v1", 2)] * 2 + [("Point-v0", 1)]
+    assert "g=10.0" in groups[0].label

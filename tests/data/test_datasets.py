@@ -15,7 +15,8 @@ from toys import Point
 import rlloop
 from rlloop import ReplayBuffer, UserError, export, train
 from rlloop.data import datasets
-from rlloop.learners.schedule import Learning
+from rlloop.data.sampler import Uniform
+from rlloop.data.storage import buffer_state, restore_buffer
 from rlloop.run import logs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
@@ -37,12 +38,12 @@ def small_log():
 
 def imported(source, capacity=20, observation_space=Point.observation_space, action_space=Point.action_space):
     buffer = ReplayBuffer(capacity, spaces.flatdim(observation_space), int(np.prod(action_space.shape)))
-    datasets.import_dataset(str(source), buffer, observation_space, action_space)
+    datasets.Dataset(str(source)).fill(buffer, observation_space, action_space)
     return buffer
 
 
 def contents(buffer):
-    return {name: column.tolist() for name, column in buffer._state()["columns"].items()}
+    return {name: column.tolist() for name, column in buffer_state(buffer)["columns"].items()}
 
 
 def random_episodes(count):
@@ -82,7 +83,7 @@ def test_every_way_of_saving_gives_the_same_rows(change, suffix, with_next, monk
     expected = contents(imported("clean.npz"))
     changed = {name: change(array) for name, array in log.items()}
     if suffix == ".npz":
-        np.savez_compressed("other.npz", notes=np.array([{}]), **changed)
+        np.savez_compressed("other.npz", infos=np.array([{}]), **changed)
     else:
         with h5py.File("other.h5", "w") as file:
             file.update(changed)
@@ -193,7 +194,7 @@ def test_a_controller_from_logs_alone():
         "hydra.run.dir=run",
     )
     controller = rlloop.load("run")
-    assert controller._curiosity < 0 and (controller.act([0.8, -0.8]) * [-1, 1] > 0.5).all()
+    assert controller._optimism < 0 and (controller.act([0.8, -0.8]) * [-1, 1] > 0.5).all()
     (record,) = logs.read(Path("run"))
     assert record["step"] == 0 and record["model/holdout_error"] < 0.01
     assert json.loads(Path("run/summary.json").read_text())["finished"]
@@ -202,8 +203,7 @@ def test_a_controller_from_logs_alone():
 def test_the_holdout_is_whole_episodes():
     write_point_log("log.npz")
     buffer = imported("log.npz", 600)
-    settings = {"every": 1, "model_updates": 1, "value_updates": 1, "offline_updates": 1, "holdout": 0.1, "penalty": 0}
-    train_rows, held = Learning(buffer, None, None, torch.device("cpu"), 0, **settings)._hold_out()
+    train_rows, held = (part._pool for part in Uniform(buffer).hold_out(0.1, torch.Generator().manual_seed(0)))
     assert sorted([*train_rows.tolist(), *held.tolist()]) == list(range(buffer.size))
     assert (buffer.dones[held].bool() | buffer.truncated[held]).sum() == 3
     assert torch.isin(buffer._follow(held)[0], held).all() and not torch.isin(buffer._follow(train_rows)[0], held).any()
@@ -215,14 +215,14 @@ def test_offline_then_online_equals_one_run_and_needs_the_file_once():
     call(train, *POINT, "dataset=log.npz", "hydra.run.dir=parts", "steps=0")
     Path("log.npz").unlink()
     call(train, "resume=parts", "steps=60")
-    assert training_state("whole") == training_state("parts") and rlloop.load("parts")._curiosity == 0
+    assert training_state("whole") == training_state("parts") and rlloop.load("parts")._optimism == 0
 
 
 def test_an_exported_buffer_reads_back_the_same():
     call(train, *POINT, "num_envs=2", "buffer.capacity=50", "hydra.run.dir=run")
     call(export, "run", "out.npz")
     original = ReplayBuffer(50, 2, 2)
-    original._restore(rlloop.run.checkpoint.read(Path("run"))["training"]["buffer"])
+    restore_buffer(original, rlloop.run.checkpoint.read(Path("run"))["training"]["buffer"])
     for a, b in zip(original.episodes(), imported("out.npz", 50).episodes(), strict=True):
         assert all(map(torch.equal, a[:3], b[:3])) and a.terminated == b.terminated and a.truncated <= b.truncated
     assert "must be a new file" in refusal("run", "out.npz", module=export)

@@ -1,5 +1,6 @@
 from collections import Counter
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -99,8 +100,8 @@ def test_observations_that_the_model_cannot_take(space, words):
         observation_size(space)
 
 
-def test_unbounded_actions_and_env_instances_are_refused(tmp_path):
+def test_unbounded_actions_and_things_that_are_no_env_are_refused(tmp_path):
     with pytest.raises(rlloop.UserError, match=r"unbounded.*finite bounds"):
         learn(lambda: Counting(action_space=spaces.Box(-np.inf, 1, (1,))), tmp_path)
-    with pytest.raises(rlloop.UserError, match="function that makes the env"):
-        learn(Counting(), tmp_path)
+    with pytest.raises(rlloop.UserError, match="function that makes one"):
+        learn(gym.make_vec("CartPole-v1"), tmp_path)

@@ -1,51 +1,78 @@
+"""The written-out gradients and AdamW, against autograd and torch's own optimiser."""
+
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import rms_norm, silu
 
-from rlloop.fast.fused_mlp import FusedMLP
+from rlloop.assembly.build import Reference
+from rlloop.fast.cpu import Fused
+from rlloop.fast.slopes import SLOPES
+from rlloop.learners import losses
 from rlloop.models.mlp import MLP
 
-CPU = torch.device("cpu")
+ACCELERATORS = {"torch": Reference(), "taped": Fused(False), "fused": Fused(True)}
+CASES = [losses.dynamics_loss, losses.squared_loss, losses.critic_loss, losses.prior_loss]
 
 
-def network(kind, seed):
-    rng = np.random.default_rng(seed)
-    sizes = rng.integers(1, 70, rng.integers(2, 6)).tolist()
-    return kind(int(rng.integers(1, 4)), sizes, CPU, torch.Generator().manual_seed(seed), norm=seed % 2 == 1)
+def network(backend, seed, members, n_in, n_out):
+    hidden = np.random.default_rng(seed).integers(1, 70, seed % 4).tolist()
+    rng = torch.Generator().manual_seed(seed)
+    net = MLP.random(members, [n_in, *hidden, n_out], torch.device("cpu"), rng, norm=seed % 2 == 1)
+    net.layers[-1][0].mul_(10)
+    return ACCELERATORS[backend].network(net)
 
 
-def by_autograd(net, x, grad):
-    params, x = net.params.clone().requires_grad_(), x.clone().requires_grad_()
-    *hidden, (weight, bias) = net.split(params)
-    out = x
-    for w, b in hidden:
-        out = w @ out + b
-        out = silu(rms_norm(out.mT, [out.shape[1]], eps=1e-5).mT if net.norm else out)
-    out = weight @ out + bias
-    out.backward(grad)
-    return out.detach(), params.grad, x.grad
+def problem(backend, loss, seed):
+    """A trainer, its inputs, and what the loss judges by."""
+    torch.manual_seed(seed)
+    members, size, rows = 1 + seed % 3, 1 + 5 * seed, 1 + 13 * seed
+    inputs, n_out = torch.randn(size, rows), 3
+    if loss is losses.dynamics_loss:
+        loudness = torch.rand(5, 1).repeat(2, 1)
+        loudness = torch.cat([loudness[:5], torch.ones(1, 1), loudness[5:]]) if seed % 2 else None
+        flags = torch.rand(members, 1, rows).round(), torch.rand(members, 5, rows).round()
+        n_out, given = 11, (torch.randn(members, 5, rows), *flags, loudness)
+    elif loss is losses.prior_loss:
+        members, given = 1, (network(backend, seed + 1, 2, size + 3, 1), inputs, torch.rand(3, rows))
+    elif loss is losses.critic_loss:
+        n_out, given = 1, (2 * torch.randn(rows),)
+    else:
+        given = (torch.randn(3, rows), torch.rand(rows).round())
+    return ACCELERATORS[backend].trainer(network(backend, seed, members, size, n_out), 0.1), inputs, given
 
 
-@pytest.mark.parametrize("kind", [MLP, FusedMLP])
-@pytest.mark.parametrize("seed", range(12))
-def test_outputs_and_gradients_equal_autograd(kind, seed):
-    net, rows, rng = network(kind, seed), 1 + 13 * seed, torch.Generator().manual_seed(seed)
-    x, grad = (torch.randn(net.members, net.sizes[i], rows, generator=rng) for i in (0, -1))
-    trainer, tape = net.trainer(0.0), []
-    out = net(x, tape)
-    trainer.backward(tape, grad)
-    got = (out, trainer.grad, net.input_gradient(tape, grad))
-    torch.testing.assert_close(got, by_autograd(net, x, grad), rtol=2e-4, atol=2e-4)
-    torch.testing.assert_close(net(x), out)
+def gradient(backend, loss, seed, wrap=lambda loss: loss):
+    trainer, inputs, given = problem(backend, loss, seed)
+    return trainer.net(inputs), trainer.differentiate(wrap(loss), inputs, *given), trainer.grad
 
 
-def test_the_fused_optimiser_follows_the_plain_one():
-    nets = [network(kind, 3) for kind in (MLP, FusedMLP)]
-    trainers = [net.trainer(0.1) for net in nets]
-    for step in range(120):
-        for trainer in trainers:
-            trainer.grad.normal_(generator=torch.Generator().manual_seed(step))
-            trainer.step(torch.tensor(0.01))
-    torch.testing.assert_close(nets[1].params, nets[0].params, rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(trainers[1].tensors(), trainers[0].tensors(), rtol=1e-4, atol=1e-4)
+@pytest.mark.parametrize("backend", ["taped", "fused"])
+@pytest.mark.parametrize("loss", SLOPES)
+@pytest.mark.parametrize("seed", range(8))
+def test_each_written_out_gradient_equals_autograd(backend, loss, seed):
+    got, expected = gradient(backend, loss, seed), gradient("torch", loss, seed)
+    torch.testing.assert_close(got[:2], expected[:2], rtol=2e-4, atol=2e-4)
+    torch.testing.assert_close(got[2], expected[2], rtol=2e-4, atol=2e-4 * float(expected[2].abs().max()))
+
+
+@pytest.mark.parametrize("backend", ["taped", "fused"])
+@pytest.mark.parametrize("loss", CASES)
+def test_a_loss_with_no_twin_trains_by_autograd(backend, loss):
+    got = gradient(backend, loss, 3, lambda loss: lambda *arguments: loss(*arguments))
+    torch.testing.assert_close(got[1:], gradient("torch", loss, 3)[1:])
+
+
+@pytest.mark.parametrize("backend", ACCELERATORS)
+def test_the_optimiser_is_adamw_under_gradients_that_change(backend):
+    trainer = problem(backend, losses.critic_loss, 2)[0]
+    theirs = trainer.net.params.clone().requires_grad_()
+    optimiser = torch.optim.AdamW([theirs], lr=0.01, betas=(0.9, 0.99), eps=1e-10, weight_decay=0.1)
+    for step in range(150):
+        theirs.grad = trainer.grad.normal_(0.3, 10 ** (step // 30 - 2)).clone()
+        trainer.descend(torch.tensor(0.01))
+        optimiser.step()
+    torch.testing.assert_close(trainer.net.params, theirs.detach(), rtol=1e-4, atol=1e-4)
+    state = optimiser.state[theirs]
+    torch.testing.assert_close(
+        trainer.moments, torch.stack([state["exp_avg"], state["exp_avg_sq"]]), rtol=1e-4, atol=1e-4
+    )

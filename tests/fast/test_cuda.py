@@ -1,5 +1,6 @@
 """The GPU paths. Those tests that are not marked check the same logic without a GPU."""
 
+import gc
 import json
 from pathlib import Path
 
@@ -7,20 +8,26 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import ACTIONS, POINT, call, make_parts, refusal, scramble, training_state
+from helpers import ACTIONS, POINT, accelerator, call, make_parts, refusal, scramble, training_state
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import rlloop
+from experiments import gpu
 from rlloop import train
 from rlloop.assembly import backends
+from rlloop.assembly.build import build_learners
 from rlloop.fast.capture import Captured
+from rlloop.fast.cuda import Graphed
 from rlloop.fast.trimmed_rollout import TrimmedRollout
+from rlloop.learners import losses
+from rlloop.models.mlp import product
 
 PLANNERS = ["cem", "icem", "mppi", "random"]
 SPACES = [spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3])]
 KINDS = [*((space, "value.kind=state") for space in SPACES), (SPACES[0], ACTIONS)]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-META = torch.device("meta")
+CPU, META = torch.device("cpu"), torch.device("meta")
 
 
 def backend_of(run):
@@ -29,7 +36,7 @@ def backend_of(run):
 
 @pytest.fixture
 def captured_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(backends, "_choose", lambda config: "cuda_graph")
+    monkeypatch.setattr(backends, "accelerators", lambda config: [Graphed(CPU, config.backend == "fused")])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -40,7 +47,7 @@ def test_replays_see_new_inputs_weights_and_noise(device):
         calls.add_(1)
         return (x * weight + torch.randn(3, generator=rng, device=device),)
 
-    captured = Captured(function, [calls], torch.device(device))
+    captured = Captured(function, [calls], torch.device(device), pytest.fail)
     results, expected = [], []
     for runner, outputs in ((captured, results), (function, expected)):
         rng.manual_seed(0)
@@ -62,7 +69,7 @@ def test_the_captured_path_passes_its_check(planner, space, kind, device):
 @pytest.mark.parametrize("choice", [*(f"planner={name}" for name in PLANNERS), f"{ACTIONS} value.updates=1.2"])
 def test_static_buffers_train_exactly_as_the_uncaptured_path(choice, monkeypatch):
     for backend in ("cuda_graph", "cuda_trimmed"):
-        monkeypatch.setattr(backends, "_choose", lambda config, backend=backend: backend)
+        monkeypatch.setattr(backends, "accelerators", lambda config, backend=backend: [accelerator(backend, CPU)])
         call(train, *POINT, *choice.split(), "eval.episodes=1", "eval.every=30", f"hydra.run.dir={backend}")
         assert backend_of(backend) == backend
     assert training_state("cuda_graph") == training_state("cuda_trimmed")
@@ -96,29 +103,94 @@ def test_a_decision_reads_nothing_on_the_host(planner, space, kind, backend):
     """Meta tensors have no values, and fake ones also refuse to mix devices."""
     agent = make_parts(f"planner={planner}", kind, backend=backend, action_space=space, device=META).agent
     with FakeTensorMode(allow_non_fake_inputs=True):
-        outputs, plan = agent.decide(torch.zeros(2, 4, device=META), agent.planner.init(2), torch.Generator(), 1.0)
+        outputs, plan, _ = agent.decide(torch.zeros(2, 6, device=META), *agent.start(2)[1:3], torch.Generator(), 1.0)
     assert outputs.device == plan.device == META and plan.shape == agent.planner.init(2).shape
 
 
 @pytest.mark.parametrize("space", SPACES, ids=str)
 def test_a_gradient_step_reads_nothing_on_the_host(space):
     parts = make_parts(backend="cuda_trimmed", action_space=space, device=META)
-    model, value = parts.learners()
+    model, value = build_learners(parts)
     horizon = parts.config.value.horizon
     with FakeTensorMode(allow_non_fake_inputs=True):
         (loss,) = model.step(torch.zeros(2, 3 + parts.actions.size + 11, 32, device=META), torch.zeros((), device=META))
-        window = [torch.zeros(16, horizon, width, device=META) for width in (3, 2, 1, 3, 1, 1)]
-        (losses,) = value.step(*window[:5], window[5].bool(), loss, torch.Generator(), -1.0)
-    assert loss.device == losses.device == META
+        window = [torch.zeros(16, horizon, width, device=META) for width in (3, parts.actions.size, 1, 3, 1, 1)]
+        (figures,) = value.step(loss, torch.Generator(), -1.0, *window[:5], window[5].bool(), window[5].bool())
+    assert loss.device == figures.device == META
 
 
 def test_nor_does_a_group_of_steps_on_a_value_of_actions():
     parts = make_parts(ACTIONS, backend="cuda_trimmed", device=META)
-    value = parts.learners()[1]
+    value = build_learners(parts)[1]
     with FakeTensorMode(allow_non_fake_inputs=True):
         window = [torch.zeros(32, 3, width, device=META) for width in (3, 2, 1, 3, 1, 1)]
-        (losses,) = value.step(*window[:5], window[5].bool(), torch.zeros(2, device=META), torch.Generator())
-    assert losses.device == META
+        (figures,) = value.step(torch.zeros(2, device=META), torch.Generator(), *window[:5], *[window[5].bool()] * 2)
+    assert figures.device == META
+
+
+@pytest.mark.parametrize("backend", ["torch", "cuda_trimmed"])
+def test_no_batched_product_has_an_inner_size_of_one(backend):
+    """On CUDA it would need a C compiler. The critics have one output, and here the prior one input and output."""
+    inner = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "bmm" in str(function):
+                inner.append(args[-1].shape[1])
+            return function(*args, **kwargs or {})
+
+    parts = make_parts(ACTIONS, backend=backend, states=1, action_space=spaces.Box(-1, 1, (1,)), device=META)
+    learner, critics = build_learners(parts)[1], parts.value.critics
+    states, pairs = (torch.zeros(n, 8, device=META) for n in (1, 2))
+    with Watch():
+        learner._critics.differentiate(losses.critic_loss, pairs, states[0])
+        learner._prior.differentiate(losses.prior_loss, states, critics, states, states)
+        parts.agent.objective(
+            parts.agent.imagination.unroll(states.T, torch.zeros(8, 2, 2, 1, device=META), None, True)
+        )
+    assert inner and 1 not in inner
+
+
+def test_the_broadcast_product_equals_the_batched_one():
+    class Elsewhere(torch.Tensor):
+        is_cpu = False
+
+    for i, j, k in [(1, 4, 5), (4, 1, 5), (4, 5, 1)]:
+        a, b, plus = torch.randn(2, i, j), torch.randn(2, j, k), torch.randn(2, i, 1)
+        torch.testing.assert_close(product(a.as_subclass(Elsewhere), b, plus).as_subclass(torch.Tensor), a @ b + plus)
+
+
+def test_a_real_recording_that_fails_names_its_first_cause_and_the_run_goes_on(monkeypatch, captured_on_the_cpu):
+    record = Captured._record_plain
+
+    def fail_for_three_envs(self, static):
+        assert not gc.isenabled()
+        if self._mutated or len(static[0]) != 3:
+            return record(self, static)
+        try:
+            raise RuntimeError("no room for a workspace")
+        finally:
+            raise RuntimeError("a previous error during capture")
+
+    monkeypatch.setattr(Captured, "_record_plain", fail_for_three_envs)
+    with pytest.warns(UserWarning, match="no room for a workspace"):
+        call(train, *POINT, "num_envs=3", "hydra.run.dir=run")
+    assert backend_of("run") == "cuda_trimmed" and gc.isenabled()
+    assert "no room for a workspace" in refusal(*POINT, "num_envs=3", "backend=fused")
+
+
+def test_predict_records_one_graph_however_many_envs_are_due(captured_on_the_cpu):
+    controller = rlloop.learn(None, [*POINT, "steps=30", "env.action_repeat=3"])
+    before, state = len(controller._agent._decide._recordings), None
+    for step in range(16):
+        _, state = controller.predict(np.ones((16, 2)), state, np.arange(16) <= step)
+    assert len(controller._agent._decide._recordings) == before + 1
+
+
+def test_the_gpu_script_fails_a_run_that_fell_back():
+    assert (
+        gpu.judged({"backend": "torch"}, "cuda")["exit"] and not gpu.judged({"backend": "cuda_graph"}, "cuda")["exit"]
+    )
 
 
 @pytest.mark.cuda

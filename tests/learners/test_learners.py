@@ -3,13 +3,12 @@ import pytest
 import torch
 from gymnasium import spaces
 from helpers import make_parts
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from rlloop import ReplayBuffer
-from rlloop.learners.dynamics import loss_and_gradient
+from rlloop.assembly.build import build_learners
+from rlloop.data.sampler import Uniform
 from rlloop.learners.returns import window_targets
-from rlloop.models.ensemble import log_std
-from rlloop.models.mlp import MLP, Trainer
+from rlloop.learners.schedule import Schedule
 from rlloop.models.moments import Moments
 
 CPU = torch.device("cpu")
@@ -17,41 +16,14 @@ CPU = torch.device("cpu")
 
 def fit(buffer, steps, *overrides):
     parts = make_parts(*overrides, states=buffer.state_dim, action_space=spaces.Box(-1, 1, (1,)))
-    learner, _ = parts.learners()
-    learner.observe(buffer, buffer._newest(buffer.size))
-    return parts, learner, learner.update(buffer, torch.Generator().manual_seed(0), steps)
+    learner, _ = build_learners(parts)
+    learner.observe(Uniform(buffer))
+    return parts, learner, learner.update(Uniform(buffer), torch.Generator().manual_seed(0), steps)
 
 
 def predict(parts, states):
     z = torch.tensor(states, dtype=torch.float32).expand(parts.model.members, -1, -1)
     return parts.model.step(z, torch.zeros(*z.shape[:2], 1))
-
-
-def test_the_written_out_gradient_equals_autograd():
-    net = MLP(3, [4, 9, 7, 11], CPU, torch.Generator().manual_seed(0))
-    x, targets = torch.randn(3, 4, 20), torch.randn(3, 5, 20)
-    dones, weights = torch.rand(3, 1, 20).round(), torch.rand(3, 5, 20).round()
-    trainer, tape = Trainer(net), []
-    trainer.backward(tape, loss_and_gradient(net(x, tape), targets, dones, weights)[1])
-
-    params = net.params.clone().requires_grad_()
-    net.layers = net.split(params)
-    mean, logit, raw = net(x, []).split([5, 1, 5], 1)
-    std = log_std(raw).exp()
-    likelihood = -torch.distributions.Normal(mean, std).log_prob(targets) * std.detach() * weights
-    (likelihood.sum() + binary_cross_entropy_with_logits(logit, dones, reduction="sum")).backward()
-    torch.testing.assert_close(trainer.grad, params.grad, rtol=1e-3, atol=1e-3)
-
-
-def test_the_optimiser_follows_adamw_under_a_steady_gradient():
-    net = MLP(1, [2, 3], CPU, torch.Generator().manual_seed(0))
-    trainer, theirs = Trainer(net, 0.1), net.params.clone().requires_grad_()
-    optimiser = torch.optim.AdamW([theirs], lr=0.01, weight_decay=0.1)
-    theirs.grad = trainer.grad.normal_().clone()
-    for _ in range(20):
-        trainer.step(torch.tensor(0.01))
-        optimiser.step()
-    torch.testing.assert_close(net.params, theirs.detach())
 
 
 def test_moments_in_pieces_on_a_large_offset():
@@ -80,7 +52,7 @@ def test_rare_ends_are_found_and_the_time_limit_is_not_learned():
     assert guess.terminated.tolist() == [[1, 0, 0, 0]] * 2
     assert guess.reward.abs().max() == 0 and guess.end_reward[:, 0].tolist() == [100, 100]
     assert guess.state[0, 3].item() == pytest.approx(1, abs=0.004)  # the truncated row trained the model
-    scores = learner.score(buffer, buffer._newest(buffer.size))
+    scores = learner.score(Uniform(buffer))
     assert scores["model/termination_recall"] == 1 and scores["model/termination_precision"] == 1
 
 
@@ -90,11 +62,11 @@ def test_a_constant_column_that_then_moves():
     parts, learner, _ = fit(buffer, 50)
     buffer.add([1, 5], [0], 1, [1, 5.001], False)
     buffer.add([1, 5.001], [0], 1, [1, 5.001], False)
-    scores = learner.score(buffer, buffer._newest(2))
-    learner.observe(buffer, buffer._newest(2))
-    scores |= learner.update(buffer, torch.Generator().manual_seed(0), 50)
-    decision = parts.agent.act(np.array([[1, 5.001]]), np.ones(1, bool), parts.agent.planner.init(1), 0)
-    assert np.isfinite([*scores.values(), *decision.values[0], *decision.stats["best_return"]]).all()
+    scores = learner.score(Uniform(buffer).newest(2))
+    learner.observe(Uniform(buffer).newest(2))
+    scores |= learner.update(Uniform(buffer), torch.Generator().manual_seed(0), 50)
+    decision = parts.agent.act(np.array([[1, 5.001]]), np.ones(1, bool), parts.agent.start(1), 0)
+    assert np.isfinite([*scores.values(), *decision.action[0], *decision.stats["best_return"]]).all()
 
 
 def test_the_model_learns_the_size_of_the_noise():
@@ -140,7 +112,7 @@ def test_the_value_learner_finds_that_function():
         for action in (-1, 1):
             buffer.add([t], [action], 1, [t + 1], t == 9)
     parts, _, _ = fit(buffer, 600, "discount=0.9", "value.horizon=2", "value.hidden=[32,32]", "value.batch_size=64")
-    parts.learners()[1].update(buffer, torch.Generator().manual_seed(0), 500)
+    build_learners(parts)[1].update(Uniform(buffer), torch.Generator().manual_seed(0), 500)
     states = torch.arange(10.0)
     torch.testing.assert_close(parts.value(states[:, None]), 10 * (1 - 0.9 ** (10 - states)), atol=0.4, rtol=0)
 
@@ -161,7 +133,51 @@ def test_values_near_the_best_tie_and_the_tie_goes_to_the_prior():
 
     def action(high):
         value.tensors()["units"].copy_(torch.tensor([0.0, 100.0, -100.0, high]))
-        return agent.act(np.zeros((1, 1)), np.ones(1, bool), agent.planner.init(1), 0).values[0, 0]
+        return agent.act(np.zeros((1, 1)), np.ones(1, bool), agent.start(1), 0).action[0, 0]
 
     assert action(high=1000.0) > 0.5
     assert action(high=60.0) == pytest.approx(-0.5, abs=0.1)
+
+
+@pytest.mark.parametrize("broken", [[1, 3], [0], [0, 1, 2, 3, 4]], ids=["pushed", "the prior's", "all"])
+def test_an_imagined_return_that_is_not_finite_is_left_out(broken):
+    """Every step pays -1, so every return is near -10, and a NaN counted as 0 would be the best."""
+    buffer, states = ReplayBuffer(50, 1, 1), np.linspace(-1, 1, 50)
+    buffer.add(states, 0 * states, -np.ones(50), states, False, True)
+    parts = fit(buffer, 100, "discount=0.9", "model.sample_noise=false")[0]
+    learner, objective = build_learners(parts)[1], parts.agent.objective
+    learner.update(Uniform(buffer), torch.Generator(), 1)
+    parts.value.high.fill_(50)
+    whole = objective.returns
+    objective.returns = lambda *arguments: whole(*arguments).index_fill(1, torch.tensor(broken), torch.nan)
+    metrics = learner.update(Uniform(buffer), torch.Generator(), 60)
+    assert parts.value(torch.zeros(1, 1)).item() == pytest.approx(-10, abs=0.1)
+    assert len(broken) < 5 or metrics == {"value/loss": 0, "value/prior_loss": 0}
+
+
+@pytest.mark.parametrize("updates", [1, 500, 1000, 1250, 1750])
+def test_held_out_rows_are_scored_and_then_train_however_short_the_run(updates):
+    buffer, events = ReplayBuffer(100, 1, 1), []
+    buffer.add(np.arange(100), np.zeros(100), np.zeros(100), np.arange(1, 101), False)  # one long episode
+
+    class Spy:
+        def __getattr__(self, name):
+            return lambda source, rng=None, steps=0: events.append((name, len(source), steps)) or {}
+
+    schedule = Schedule(
+        Uniform(buffer), Spy(), None, torch.Generator(), 0, 1, 1, 1, offline_updates=updates, holdout=0.2
+    )
+    for _ in range(schedule.offline_rounds):
+        schedule.offline_round()
+    total, scored = 250 * schedule.offline_rounds, events.index(("score", 20, 0))
+    assert events[0] == ("observe", 80, 0) and events[scored + 1] == ("observe", 20, 0)
+    for part, rows, share in ((events[1:scored], 80, 0.8), (events[scored + 2 :], 100, 0.2)):
+        assert {event[:2] for event in part} == {("update", rows)} and sum(event[2] for event in part) == share * total
+
+
+def test_one_long_episode_is_held_out_in_blocks_of_time():
+    buffer = ReplayBuffer(1010, 1, 1)
+    buffer.add(np.arange(1010), np.zeros(1010), np.zeros(1010), np.arange(1, 1011), False, np.arange(1010) == 999)
+    for seed in range(5):
+        (held,) = Uniform(buffer).hold_out(0.1, torch.Generator().manual_seed(seed))[1].pieces(1010)
+        assert 60 < len(held.states) < 110 and (held.states.diff(dim=0) != 1).sum() < 4

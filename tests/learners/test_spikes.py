@@ -7,6 +7,8 @@ from gymnasium import spaces
 from helpers import ACTIONS, make_parts
 
 from rlloop import ReplayBuffer
+from rlloop.assembly.build import build_learners
+from rlloop.data.sampler import Uniform
 from rlloop.support.state import restore, snapshot
 
 ROWS = 600
@@ -24,9 +26,9 @@ def observe(extra, *overrides):
     for state, after in pairwise(states):
         buffer.add(state, [0.0], 1.0, after, False)
     parts = make_parts(*overrides, states=states.shape[1], action_space=spaces.Box(-1, 1, (1,)))
-    learner, _ = parts.learners()
-    for rows in buffer._newest(ROWS).split(200):
-        learner.observe(buffer, rows)
+    learner, _ = build_learners(parts)
+    for rows in torch.arange(ROWS).split(200):
+        learner.observe(Uniform(buffer, rows))
     return learner, buffer, parts.model.normalise(torch.from_numpy(states[:-1])).std(0)
 
 
@@ -62,6 +64,6 @@ def test_spiky_outputs_teach_less_and_a_restored_learner_knows_which():
     # The outputs are the changes, two rewards, the end, then the deviations of the first two groups.
     quiet = [*range(1, 13), *range(17, 29)]
     assert (other.tensors()["spikes.loudness"][:, 0] < 1).nonzero()[:, 0].tolist() == quiet
-    learner.update(buffer, torch.Generator().manual_seed(0), 1)
-    pull = learner._trainer._layer_grads[-1][1].abs().mean(0)[:, 0]
+    learner.update(Uniform(buffer), torch.Generator().manual_seed(0), 1)
+    pull = learner._model.net.split(learner._trainer.grad)[-1][1].abs().mean(0)[:, 0]
     assert pull[17:29].max() < 0.2 * pull[16]

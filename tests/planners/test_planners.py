@@ -7,12 +7,13 @@ import torch
 from omegaconf import OmegaConf
 
 from rlloop import UserError
-from rlloop.planners import CEM, ICEM, MPPI, RandomShooting
-from rlloop.planners._search import Sampler
-from rlloop.settings.composition import CONFIG_DIR
+from rlloop.planners import CEM, ICEM, MPPI, Gradient, RandomShooting
+from rlloop.planners._search import Noise
+from rlloop.settings.loader import CONFIG_DIR
+from rlloop.settings.recipes import PLAIN
 
 BUDGET = {"horizon": 3, "population": 200, "iterations": 5}
-NAMES = {CEM: "cem", ICEM: "icem", MPPI: "mppi", RandomShooting: "random"}
+NAMES = {CEM: "cem", ICEM: "icem", MPPI: "mppi", RandomShooting: "random", Gradient: "gradient"}
 every_planner = pytest.mark.parametrize("kind", NAMES)
 
 
@@ -66,21 +67,27 @@ def test_a_proposal_that_search_cannot_find_is_taken(kind):
     def objective(actions):
         return ((actions - needle).abs().amax((2, 3)) < 1e-3) * 100.0 - actions.square().sum((2, 3))
 
-    one_elite = {"elite_fraction": 0.0} if kind in (CEM, ICEM) else {}
+    one_elite = {"elite_fraction": 0.0} if kind in (CEM, ICEM, Gradient) else {}
     assert torch.allclose(decide(kind, objective, proposals=needle, **one_elite)[0], needle[0, 0, 0], atol=0.01)
 
 
 @every_planner
 def test_every_setting_matters_and_the_yaml_lists_it(kind):
-    defaults = {k: p.default for k, p in inspect.signature(kind).parameters.items() if isinstance(p.default, float)}
+    defaults = {
+        k: p.default for k, p in inspect.signature(kind).parameters.items() if isinstance(p.default, int | float)
+    }
     listed = OmegaConf.to_container(OmegaConf.load(CONFIG_DIR / "planner" / f"{NAMES[kind]}.yaml"), resolve=True)
+    listed = {key: PLAIN[f"planner.{key}"] if value == "auto" else value for key, value in listed.items()}
     assert listed == defaults | {"_target_": f"rlloop.planners.{kind.__name__}"}
 
     def output(**settings):
-        return decide(kind, lambda a: -(a - GOAL).square().sum((2, 3)), **settings)[0]
+        few = {"iterations": 2} if kind is Gradient else {}  # or the search would leave nothing to refine
+        return decide(kind, lambda a: -(a - GOAL).square().sum((2, 3)), **few | settings)[0]
 
     assert torch.equal(output(), output())
-    changes = {"horizon": 4, "population": 150, "iterations": 1} | {k: v + 0.25 for k, v in defaults.items()}
+    changes = {"horizon": 4, "population": 150, "iterations": 1} | {
+        k: v + (-1 if k == "steps" else 0.25) for k, v in defaults.items()
+    }
     for name, value in changes.items():
         assert not torch.equal(output(), output(**{name: value})), name
     for name in defaults:
@@ -130,7 +137,7 @@ def test_one_cem_iteration_by_hand(decay, momentum, mean, std):
         rank_decay=decay,
         momentum=momentum,
     )
-    planner._sampler.noise = lambda *_: torch.tensor([0.0, -0.5, 0.4, 0.8]).view(1, 4, 1, 1)
+    planner._noise.draw = lambda *_: torch.tensor([0.0, -0.5, 0.4, 0.8]).view(1, 4, 1, 1)
     action, _, stats = planner(lambda a: a[..., 0, 0], planner.init(1), None, None)
     assert (action.item(), stats["std"].item()) == pytest.approx((mean, std))
 
@@ -150,6 +157,28 @@ def test_icem_shrinks_its_population_and_carries_shifted_elites():
 
 @pytest.mark.parametrize(("beta", "low", "high"), [(0, -0.05, 0.05), (2, 0.8, 1)])
 def test_coloured_noise_has_unit_variance(beta, low, high):
-    noise = Sampler(20, 1, beta, "cpu").noise(1, 5000, torch.Generator().manual_seed(0))[0, ..., 0]
+    noise = Noise(20, 1, beta, "cpu").draw(1, 5000, torch.Generator().manual_seed(0))[0, ..., 0]
     assert torch.allclose(noise.std(0), torch.ones(20), atol=0.05)
     assert low < (noise[:, 1:] * noise[:, :-1]).mean() < high
+
+
+@pytest.mark.parametrize("kind", [CEM, ICEM, MPPI])
+@pytest.mark.parametrize("proposals", [0, 8, 40])
+def test_the_ladder_keeps_its_range_beside_proposals(kind, proposals):
+    seen, planner = [], kind(action_dim=1, horizon=1, population=32, iterations=1)
+    planner._noise.draw = lambda batch, count, rng: torch.full((batch, count, 1, 1), 0.1)
+    given = torch.zeros(1, proposals, 1, 1) if proposals else None
+    planner(lambda a: seen.append(a.flatten()) or a[..., 0, 0], planner.init(1), None, given)
+    deviations = 10 * seen[0][seen[0] != 0]
+    assert len(deviations) >= 16 and (deviations.min(), deviations.max()) == pytest.approx((2 / 40, 2))
+
+
+def test_the_slope_finds_what_sampling_cannot_in_many_dimensions():
+    goal = torch.linspace(-1.5, 1.5, 60).view(3, 20)
+
+    def miss(kind):
+        planner = kind(action_dim=20, horizon=3, population=32, iterations=2)
+        found = planner(lambda a: -(a - goal).square().sum((2, 3)), planner.init(1), torch.Generator(), None)
+        return (found[0] - goal[0].clamp(-1, 1)).abs().mean()
+
+    assert miss(Gradient) < 0.1 and miss(CEM) > 0.4

@@ -43,7 +43,14 @@ def test_a_resumed_run_equals_an_unbroken_one(overrides):
 
 @pytest.mark.parametrize(
     ("stop", "code", "saved"),
-    [("SIGINT", 130, 35), ("SIGTERM", -signal.SIGTERM, 35), ("SIGKILL", -signal.SIGKILL, 15), ("raise", 1, 34)],
+    [
+        ("SIGINT", 130, 35),
+        ("SIGTERM", -signal.SIGTERM, 35),
+        ("SIGHUP", -signal.SIGHUP, 35),
+        ("exit", 3, 34),
+        ("SIGKILL", -signal.SIGKILL, 15),
+        ("raise", 1, 34),
+    ],
 )
 def test_nothing_is_lost_however_it_stops(stop, code, saved):
     settings = [*POINT, "backend=torch", "checkpoint.every=15", "learn.every=5"]
@@ -100,8 +107,12 @@ def test_a_folder_is_continued_but_never_overwritten():
 def test_a_run_that_stopped_before_its_first_save_starts_again():
     call(train, *POINT, "hydra.run.dir=run")
     before = training_state("run"), logged("run")
+    written = Path("run/metrics.jsonl").read_bytes()
     Path("run/checkpoint.pt").unlink()
-    call(train, "resume=run")
+    Path("run/summary.json").unlink()
+    with pytest.warns(UserWarning, match="starts again"):
+        call(train, "resume=run")
+    assert Path("run/metrics.jsonl.1.bak").read_bytes() == written
     assert (training_state("run"), logged("run")) == before
 
 

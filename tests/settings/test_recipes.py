@@ -10,12 +10,14 @@ import torch
 import yaml
 from gymnasium import spaces
 from gymnasium.wrappers import TransformReward
-from helpers import ACTIONS, POINT, TINY, call, make_parts, refusal, training_state
+from helpers import ACTIONS, POINT, TINY, call, make_parts, refusal, settings, training_state
 
 import rlloop
 from rlloop import ReplayBuffer, train
 from rlloop.acting.explorer import Explorer
-from rlloop.learners.dynamics import EnsembleLearner
+from rlloop.assembly.build import build_learners
+from rlloop.data.sampler import Uniform
+from rlloop.learners.dynamics import DynamicsLearner
 from rlloop.run import logs
 from rlloop.settings.composition import compose
 from rlloop.settings.config import parse_config
@@ -24,22 +26,18 @@ from rlloop.settings.recipes import Sizes
 LEGS = Sizes(17, 6)
 
 
-def settings(sizes, *overrides):
-    return parse_config(compose(["env=gym", *overrides])[0], sizes)
-
-
 def fit(buffer, steps, *overrides):
     small = ["value.hidden=[32,32]", "value.batch_size=64", "value.learning_rate=5e-3", "value.horizon=3"]
     parts = make_parts(ACTIONS, *small, *overrides, states=1, action_space=spaces.Box(-1, 1, (1,)), backend="fused")
-    (model, value), rng = parts.learners(), torch.Generator().manual_seed(0)
-    model.observe(buffer, buffer._newest(buffer.size))
-    model.update(buffer, rng, 300)
-    value.update(buffer, rng, steps)
+    (model, value), rng = build_learners(parts), torch.Generator().manual_seed(0)
+    model.observe(Uniform(buffer))
+    model.update(Uniform(buffer), rng, 300)
+    value.update(Uniform(buffer), rng, steps)
     return parts
 
 
 def decide(agent, state):
-    return agent.act(np.float32([[state]]), np.ones(1, bool), agent.planner.init(1), 0).values[0, 0]
+    return agent.act(np.float32([[state]]), np.ones(1, bool), agent.start(1), 0).action[0, 0]
 
 
 @pytest.mark.parametrize(
@@ -53,13 +51,13 @@ def decide(agent, state):
         (LEGS, ["value.kind=state"], "state"),
         (LEGS, ["value=none"], "state"),
         (LEGS, ["dataset=logs.npz"], "state"),
-        (LEGS, ["planner._target_=toys.Mine"], "state"),
+        (LEGS, ["planner._target_=toys.Mine"], "action"),
     ],
 )
 def test_the_spaces_choose_the_recipe(sizes, overrides, kind):
     config = settings(sizes, *overrides)
     assert config.value.kind == kind
-    assert (config == settings(None, *overrides)) == (kind == "state")
+    assert (config == parse_config(compose(["env=gym", *overrides])[0])) == (kind == "state")
 
 
 def test_a_users_setting_wins_even_where_it_equals_the_plain_default():
@@ -70,7 +68,7 @@ def test_a_users_setting_wins_even_where_it_equals_the_plain_default():
 def test_a_reference_gets_the_value_that_is_used():
     config = settings(LEGS, "env.action_repeat=2", "+env.kwargs.gamma=${discount}", "value.horizon=${planner.horizon}")
     assert config.env.kwargs["gamma"] == config.discount and config.value.horizon == config.planner.horizon
-    assert compose(["env=gym", "hydra.run.dir=h${planner.horizon}"])[1] == Path("h20")
+    assert compose(["env=gym", "hydra.run.dir=h${planner.horizon}"])[1] == Path("h20").absolute()
 
 
 def test_discrete_actions_are_refused():
@@ -84,8 +82,9 @@ def test_the_same_command_continues_a_run_of_format_1():
     contents = torch.load("run/checkpoint.pt") | {"version": 1}
     for section, key in (("value", "kind"), ("model", "taper"), ("explore", "noise")):
         del contents["config"][section][key]
+    del contents["config"]["planner"]["force_offsets"]
     torch.save(contents, "run/checkpoint.pt")
-    Path("run/config.yaml").write_text(yaml.safe_dump(contents["config"]))
+    Path("run/config.yaml").write_text(yaml.safe_dump(contents["config"], sort_keys=False))
     call(train, *command, "steps=40")
     assert training_state("run")["/training/collector/steps"] == 40
     assert rlloop.load("run")._parts.config.value.kind == "state"
@@ -133,14 +132,14 @@ def test_the_prior_climbs_the_critics_and_the_search_corrects_it():
 def test_exploration_noise_is_on_the_scale_of_the_bounds_and_stays_inside():
     agent = make_parts(ACTIONS, action_space=spaces.Box(100, 300, (2,))).agent
     obs, first = np.zeros((200, 3)), np.ones(200, bool)
-    calm, shaken, wild = (Explorer(agent, 200, 0, 0, 0, n).choose(obs, first, False).values for n in (0, 0.05, 9))
+    calm, shaken, wild = (Explorer(agent, 200, 0, 0, 0, n).choose(obs, first, False).action for n in (0, 0.05, 9))
     assert (shaken - calm).std() == pytest.approx(5, rel=0.15)
     assert (wild.min(), wild.max()) == (100, 300)
 
 
 def test_the_models_updates_taper(monkeypatch):
     counts = []
-    monkeypatch.setattr(EnsembleLearner, "update", lambda self, buffer, rng, steps, pool: counts.append(steps) or {})
+    monkeypatch.setattr(DynamicsLearner, "update", lambda self, source, rng, steps: counts.append(steps) or {})
     call(train, *POINT, "value=none", "model.updates=6", "model.taper=20", "steps=80")
     assert counts == [60, 60, 49, 42, 38, 35, 32, 30]
 

@@ -158,10 +158,21 @@ def backward(params: Array, sizes: Array, norm: bool, tape: Array, top: Array, t
                     store(grad, i * TILE, fma(along, load(tape, at + (i + 1) * TILE), load(grad, i * TILE)) * factor)
 
 
-@njit("void(f4[::1], f4[::1], f4[:, ::1], f4, f4, f4, f4)", fastmath=True, **_OPTIONS)
-def adamw(params: Array, grad: Array, moments: Array, fast: float, slow: float, rate: float, decay: float) -> None:
-    means, squares = moments[0], moments[1]
+@njit("void(f4[::1], f4[::1], f4[:, ::1], f8, f8, f8, f4, f4, f4)", fastmath=True, **_OPTIONS)
+def adamw(
+    params: Array,
+    grad: Array,
+    moments: Array,
+    steps: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    rate: float,
+    decay: float,
+) -> None:
+    means, squares, fast, slow = moments[0], moments[1], np.float32(1 - beta1), np.float32(1 - beta2)
+    unbias, floor = np.float32(np.sqrt(1 - beta2**steps) / (1 - beta1**steps)), epsilon * epsilon
     for i in range(len(params)):
         means[i] += fast * (grad[i] - means[i])
-        squares[i] += slow * (grad[i] * grad[i] + np.float32(1e-20) - squares[i])
-        params[i] -= rate * (means[i] / np.sqrt(squares[i]) + decay * params[i])
+        squares[i] += slow * (grad[i] * grad[i] + floor - squares[i])
+        params[i] -= rate * (unbias * means[i] / np.sqrt(squares[i]) + decay * params[i])

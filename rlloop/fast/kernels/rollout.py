@@ -52,11 +52,21 @@ def _forward(
 
 
 @njit(forceinline=True)
-def _snap(x: Array, start: int, size: int, groups: Array) -> None:
-    """Clamp the action in rows `start` onward, or give each discrete group to its first largest column."""
+def _snap(x: Array, start: int, size: int, groups: Array, grid: Array) -> None:
+    """Clamp the action in rows `start` onward, or give each discrete group to its first largest column.
+
+    grid[3,A] is a coarse Box's centres, half-widths and whether it is of integers. Any other has [3,0].
+    """
     if len(groups) == 0:
         for i in range(start, start + size):
             store(x, i * TILE, clamp(load(x, i * TILE), 1.0))
+    for i in range(grid.shape[1]):
+        centre, half, whole = grid[0, i], grid[1, i], grid[2, i]
+        for at in range((start + i) * TILE, (start + i + 1) * TILE):
+            if half == 0:
+                x[at] = 0
+            elif whole:
+                x[at] = (np.rint(centre + x[at] * half) - centre) / half
     for count in groups:
         top, winner = load(x, start * TILE), splat(0.0)
         for k in range(1, count):
@@ -78,7 +88,7 @@ def unroll(
     z is [B,Z], actions [B,N,H,A] and noise [H,E,B,P,Z], or empty along H for none. M is B*P*N, rounded up
     to whole tiles. `prior` is empty for an open-loop rollout.
     """
-    params, sizes, inputs, targets, can_end, groups, log_std_low, log_std_span = model
+    params, sizes, inputs, targets, can_end, groups, grid, log_std_low, log_std_span = model
     prior_params, prior_sizes = prior
     batch, count, horizon, n_action = actions.shape
     members, _, features, stride = out.shape
@@ -115,7 +125,7 @@ def unroll(
                 _forward(prior_params, prior_sizes, 1, 0, n_action, x, work, y)
                 for i in range(n_action):
                     store(x, (n_state + i) * TILE, load(x, (n_state + i) * TILE) + load(y, i * TILE))
-            _snap(x, n_state, n_action, groups)
+            _snap(x, n_state, n_action, groups, grid)
             for i in range(n_state, n_state + n_action):
                 store(out, at + i * stride, load(x, i * TILE))
 
@@ -146,8 +156,8 @@ def unroll(
 def unroll_threaded(
     model: tuple, prior: tuple, z: Array, actions: Array, noise: Array, out: Array, threads: int
 ) -> None:
-    params, sizes, inputs, targets, can_end, groups, low, span = model  # a parallel loop takes no tuple of arrays
+    params, sizes, inputs, targets, can_end, groups, grid, low, span = model  # a parallel loop takes no tuple of arrays
     prior_params, prior_sizes = prior
     for part in prange(threads):
-        again = (params, sizes, inputs, targets, can_end, groups, low, span)
+        again = (params, sizes, inputs, targets, can_end, groups, grid, low, span)
         unroll(again, (prior_params, prior_sizes), z, actions, noise, out, np.int64(part), threads)

@@ -1,0 +1,9 @@
+_target_: rlloop.planners.Gradient
+steps: 2
+step_size: 1.0
+elite_fraction: auto
+rank_decay: auto
+init_std: auto
+std_ratio: auto
+min_std: 0.02
+noise_beta: 1.0

@@ -1,0 +1,38 @@
+"""What a run learns from, beyond what its config says: an env that Python made, and a dataset's contents."""
+
+import warnings
+from functools import cached_property
+from pathlib import Path
+
+from rlloop.assembly.task import EnvSource, Task
+from rlloop.data.datasets import Dataset
+from rlloop.envs.identity import identify
+
+
+class Origin:
+    def __init__(self, source: EnvSource, task: Task, dataset: Dataset | None) -> None:
+        self.dataset, self._env = dataset, None if source is None else identify(task.envs[0].env, source)
+
+    @cached_property
+    def record(self) -> dict[str, str | None]:
+        if self.dataset is None:
+            return {"env": self._env, "dataset": None, "path": None}
+        return {"env": self._env, "dataset": self.dataset.digest(), "path": str(self.dataset.path)}
+
+    def continue_from(self, earlier: dict[str, str | None] | None, checkpoint: Path) -> None:
+        """Warns of whatever has changed. Formats 1 and 2 have no record, so there the files' ages tell."""
+        if earlier is None:
+            file = self.dataset.path if self.dataset else checkpoint
+            changed = file.is_file() and file.stat().st_mtime > checkpoint.stat().st_mtime
+            self.record = self.record | ({"dataset": "unknown"} if changed else {})
+        else:
+            now = self.record["dataset"] or (earlier["path"] and Dataset(earlier["path"]).digest())
+            changed, self.record = bool(now) and now != earlier["dataset"], earlier
+            if earlier["env"] != self._env:
+                warnings.warn(f"this run began on {earlier['env']}, and goes on with {self._env}", stacklevel=1)
+        if changed and self.dataset:
+            warnings.warn(
+                f"dataset={self.dataset.name} has changed since this run read it, and the run keeps the old rows: "
+                "to learn from the new ones, start a run in another hydra.run.dir",
+                stacklevel=1,
+            )

@@ -1,0 +1,44 @@
+"""An assembled agent, with what it was made from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from torch import Tensor
+
+from rlloop.acting.agent import Agent
+from rlloop.envs.actions import Actions
+from rlloop.envs.spaces import describe
+from rlloop.models.ensemble import Ensemble
+from rlloop.models.value import Value
+from rlloop.protocols import Accelerator
+from rlloop.settings.config import Config
+from rlloop.support.state import nest, snapshot
+
+
+@dataclass
+class Parts:
+    config: Config
+    observation_space: Space
+    actions: Actions
+    agent: Agent
+    model: Ensemble | None  # None with known dynamics
+    value: Value | None
+    accelerator: Accelerator
+
+    def tensors(self) -> dict[str, Tensor]:
+        return nest(model=self.model.tensors() if self.model else {}, value=self.value.tensors() if self.value else {})
+
+    def contents(self, offline: bool) -> dict[str, Any]:
+        """The part of a checkpoint that a controller needs."""
+        return {
+            "config": self.config.plain(),
+            "spaces": [describe(self.observation_space), describe(self.actions.space)],
+            "weights": snapshot(self.tensors()),
+            "offline": offline,
+        }
+
+    def rehearse(self, obs: np.ndarray, optimism: float = 0.0) -> None:
+        """One throwaway decision on obs[B,O]: it compiles, and it tries the user's code."""
+        self.agent.act(obs, np.ones(len(obs), bool), self.agent.start(len(obs)), 0, optimism, quiet=True)

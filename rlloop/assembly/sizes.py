@@ -1,0 +1,56 @@
+"""Refuses, before any of it is taken, more memory than there is."""
+
+from itertools import pairwise
+
+import torch
+
+from rlloop.data.buffer import ReplayBuffer
+from rlloop.settings.config import Config
+from rlloop.support.machine import check_memory, find_device
+
+_USUAL_CAPACITY = 1_000_000
+
+
+def check_agent(config: Config, observed: int, action_size: int, batch: int, device: torch.device) -> None:
+    """`batch` is the most envs that are planned for at once."""
+    model, planner, value, features = config.model, config.planner, config.value, observed + action_size
+
+    def imagined(rows: int, horizon: int) -> int:
+        return (
+            rows * model.members * model.particles * (horizon * (3 * features + 8) + sum(model.hidden) + 3 * features)
+        )
+
+    def network(members: int, hidden: list[int], batch_size: int) -> int:
+        sizes = [features, *hidden, 2 * features]
+        return members * sum(6 * a * b + 4 * b * batch_size for a, b in pairwise(sizes))
+
+    candidates = batch * planner.population
+    needs = {
+        "model.members, model.hidden or model.batch_size": network(model.members, model.hidden, model.batch_size),
+        "planner.population, planner.horizon or model.particles": imagined(candidates, planner.horizon),
+        "planner.iterations": 2 * planner.iterations * candidates * planner.horizon * action_size,
+        "learn.every or model.updates": 2 * round_size(config) * max(model.updates, value.updates),
+    }
+    if value.learned:
+        learning = network(3, value.hidden, value.batch_size) + 20 * value.batch_size * value.horizon * features
+        needs["value.hidden, value.batch_size, value.horizon or value.candidates"] = learning + imagined(
+            value.batch_size * value.candidates, value.horizon
+        )
+        needs["value.proposals"] = imagined(batch * value.proposals, planner.horizon)
+    largest = max(needs, key=needs.__getitem__)
+    check_memory(4 * sum(needs.values()), device, "this config", f"lower {largest}")
+
+
+def round_size(config: Config) -> int:
+    return min(config.learn.every, config.buffer.capacity)
+
+
+def make_buffer(config: Config, observed: int, width: int, rows: int) -> ReplayBuffer:
+    """With room for no more than the `rows` that this run can come to."""
+    capacity, device = config.buffer.capacity, find_device(config.buffer.device, "buffer.device")
+    rows = max(1, min(capacity, rows))
+    fix = "lower buffer.capacity" + (", or set buffer.device=cpu" if device.type == "cuda" else "")
+    # Whoever raises the capacity means to fill it, and should hear now if they cannot.
+    counted = capacity if capacity > _USUAL_CAPACITY else rows
+    check_memory(counted * (8 * observed + 4 * width + 18), device, f"a buffer of {counted:,} rows", fix)
+    return ReplayBuffer(rows, observed, width, device)

@@ -1,0 +1,58 @@
+"""The user's planner, network and functions: found, built, and held to their shapes."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlloop.models.modules import Modules
+from rlloop.protocols import Planner
+from rlloop.settings.config import ModelConfig, PlannerConfig
+from rlloop.settings.schema import unknown_key
+from rlloop.support.errors import UserError
+from rlloop.support.imports import check_arguments, locate
+
+
+def make_planner(config: PlannerConfig, action_dim: int, device: torch.device) -> Planner:
+    """Gives the planner its own settings, and whichever of the standard arguments it takes."""
+    kind = locate(config._target_, "planner._target_")
+    signature = inspect.signature(kind)
+    standard: dict[str, Any] = {"action_dim": action_dim, "device": device}
+    standard |= {"horizon": config.horizon, "population": config.population, "iterations": config.iterations}
+    own = [name for name in signature.parameters if name not in ("action_dim", "device")]
+    open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    for name in config.others:
+        if name not in own and not open_ended:
+            raise unknown_key(f"planner.{name}", [f"planner.{known}" for known in own])
+    kwargs = {k: v for k, v in standard.items() if open_ended or k in signature.parameters}
+    check_arguments(kind, f"planner {config._target_}", True, **kwargs | config.others)
+    return kind(**kwargs | copy.deepcopy(config.others))
+
+
+def make_network(config: ModelConfig, n_in: int, n_out: int, device: torch.device, seed: int) -> Modules:
+    kind = locate(str(config.network), "model.network")
+    check_arguments(kind, f"model.network={config.network}, with model.kwargs", True, n_in, n_out, **config.kwargs)
+    return Modules(lambda: kind(n_in, n_out, **copy.deepcopy(config.kwargs)), config.members, n_in, n_out, device, seed)
+
+
+@dataclass
+class Checked:
+    """A function of rows. An output of the wrong shape is refused, since it would broadcast into nonsense."""
+
+    function: Callable[..., Tensor]
+    role: str
+    columns: tuple[int, ...] = ()
+
+    def __call__(self, *rows: Tensor) -> Tensor:
+        count = len(rows[0])
+        result = self.function(*(x.clone() for x in rows))  # it may well work in place
+        what = f"the {self.role} function {getattr(self.function, '__name__', self.function)}"
+        if not isinstance(result, Tensor):
+            raise UserError(f"{what} returned a {type(result).__name__}: it must return a tensor")
+        if result.shape != (count, *self.columns) and (self.columns or result.shape != (count, 1)):
+            raise UserError(f"{what} returned shape {tuple(result.shape)}: it must be {(count, *self.columns)}")
+        return result

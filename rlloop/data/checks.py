@@ -1,0 +1,107 @@
+"""Reads a log's arrays as float32 rows, or names the array and the row at fault."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from rlloop.envs.actions import make_actions
+from rlloop.envs.spaces import flatten, observation_size
+from rlloop.support.errors import UserError
+
+_JUMP, _RARE = 5, 0.06  # a jump is this many times the change that all but this share of the steps stay under
+_SAMPLE = 2**20  # numbers looked at together
+
+
+class Checks:
+    """In each method, `start` is the number of the array's first row."""
+
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
+        self._space, self.size = observation_space, observation_size(observation_space)
+        self._actions = make_actions(action_space, torch.device("cpu"))
+        self.doubts: dict[str, None] = {}  # what is worth a warning, each once
+
+    def numbers(self, name: str, array: np.ndarray, start: int = 0, shape: tuple[int, ...] = ()) -> np.ndarray:
+        """Rows of `shape`, or flat ones of its size. Any other shape would scramble the columns."""
+        size, sides = math.prod(shape), [n for n in array.shape[1:] if n != 1]
+        if sides not in ([n for n in shape if n != 1], [size]):
+            laid = f", flat or in shape {shape}" if len(shape) > 1 else ""
+            raise UserError(f"each row of {name} has shape {array.shape[1:]}, but must hold {size} number(s){laid}")
+        rows = array.reshape(len(array), size)
+        with np.errstate(over="ignore", under="ignore"):
+            values = rows.astype(np.float32)
+        _refuse_rows(name, ~np.isfinite(values).all(1), start, "holds NaN or infinity")
+        if len(rows) > 1 and array.dtype.itemsize >= 4 and array.dtype != np.float32:
+            lost, span = np.abs(values - rows).max(0), np.ptp(rows.astype(np.float64), axis=0)
+            for column in ((lost > 0.01 * span) & (span > 1e-12 * np.abs(values).max(0))).nonzero()[0][:1]:
+                self.doubts[f"column {column} of {name} varies too finely for float32: subtract its offset"] = None
+        return values
+
+    def flags(self, name: str, array: np.ndarray) -> np.ndarray:
+        values = self.numbers(name, array)[:, 0]
+        _refuse_rows(name, (values != 0) & (values != 1), 0, "is neither 0 nor 1")
+        return values == 1
+
+    def observations(self, name: str, array: np.ndarray, start: int = 0) -> np.ndarray:
+        """Flattened already, or as the space gives them."""
+        space = self._space
+        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            return self.numbers(name, array, start, space.shape or (self.size,))
+        if math.prod(array.shape[1:]) != self.size or (
+            self.size == math.prod(space.shape or ()) and np.any(array != 1)
+        ):
+            self.numbers(name, array[:1], start, space.shape or ())
+            array = flatten(space, array.reshape(-1, *space.shape or ()))
+        return self.numbers(name, array, start, (self.size,))
+
+    def structured(self, logged: Space, observations: Any) -> np.ndarray:
+        """Observations from the space `logged`. Parts are matched by name, since Minari sorts a Dict's keys."""
+        if not isinstance(self._space, spaces.Dict | spaces.Tuple) or type(logged) is not type(self._space):
+            own = observations if isinstance(observations, np.ndarray) else flatten(logged, observations)
+            return self.observations("observations", own)
+        return self.numbers("observations", flatten(self._space, observations), 0, (self.size,))
+
+    def actions(self, name: str, array: np.ndarray, start: int = 0) -> np.ndarray:
+        codec = self._actions
+        self.numbers(name, array[:1], start, codec.space.shape or ())
+        values = self.numbers(name, codec.from_env(array), start, (codec.width,))
+        outside = ~codec.allows(torch.from_numpy(values)).numpy()
+        _refuse_rows(name, outside, start, f"lies outside {codec.space}: log the action as it was applied")
+        return values
+
+
+def count_rows(arrays: Mapping[str, Any]) -> int:
+    needed = ("observations", "actions", "terminals")
+    if missing := [name for name in needed if name not in arrays]:
+        raise UserError(f"it has no array named {' or '.join(missing)}; it needs {', '.join(needed)}")
+    for name, array in arrays.items():
+        if array.dtype.kind not in "biuf" or not array.shape or not array.shape[0]:
+            raise UserError(f"{name} must be rows of numbers, not {array.dtype} of shape {array.shape}")
+        if array.shape[0] != (count := arrays["observations"].shape[0]):
+            raise UserError(f"{name} has {array.shape[0]} rows, and observations has {count}")
+        if math.prod(array.shape[1:]) > _SAMPLE:
+            raise UserError(f"each row of {name} has shape {array.shape[1:]}, which is over every limit")
+    return count
+
+
+def jumps(states: Tensor, next_states: Tensor, dones: Tensor) -> np.ndarray:
+    """[M,O], [M,O], [M,1] -> the rows that look like resets: most of the moving columns jump in them."""
+    if not len(states):
+        return np.zeros(0, int)
+    stride, piece = math.ceil(states.numel() / _SAMPLE), max(1, _SAMPLE // states.shape[1])
+    sample = torch.randperm(len(states), generator=torch.Generator().manual_seed(0))[: len(states) // stride]
+    usual = np.quantile((next_states[sample] - states[sample]).abs().cpu().numpy(), 1 - _RARE, axis=0)
+    moving, found = usual > 0, []
+    for before, after, ended in zip(states.split(piece), next_states.split(piece), dones.split(piece), strict=True):
+        far = (after - before).abs().cpu().numpy()[:, moving] > _JUMP * usual[moving]
+        found.append((3 * far.sum(1) >= max(1, moving.sum())) & (ended[:, 0] == 0).cpu().numpy())
+    return np.concatenate(found).nonzero()[0]
+
+
+def _refuse_rows(name: str, bad: np.ndarray | np.bool_, start: int, problem: str) -> None:
+    if bad.any():
+        raise UserError(f"row {start + int(bad.argmax())} of {name} {problem}")

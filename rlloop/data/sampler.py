@@ -1,0 +1,63 @@
+"""From a buffer to batches."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Generator, Tensor
+
+from rlloop.data.buffer import ReplayBuffer
+from rlloop.protocols import Steps
+
+_BLOCKS = 4  # a share that is held out of one long episode comes in about this many blocks
+
+
+class Uniform:
+    """Draws evenly from the rows in `pool`, or from all that the buffer holds at the time."""
+
+    def __init__(self, buffer: ReplayBuffer, pool: Tensor | None = None) -> None:
+        self._buffer, self._pool = buffer, pool
+
+    def __len__(self) -> int:
+        return self._buffer.size if self._pool is None else len(self._pool)
+
+    @property
+    def added(self) -> int:
+        """Rows ever stored, overwritten ones included."""
+        return self._buffer._added
+
+    def draw(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
+        if self._pool is None:
+            return self._buffer._draw(math.prod(shape), rng).view(shape)
+        return self._pool[torch.randint(len(self), shape, generator=rng, device=rng.device).to(self._pool.device)]
+
+    def rows(self, rows: Tensor) -> Steps:
+        known = ~self._buffer._next_missing.index_select(0, rows)
+        return Steps(*self._buffer._gather(rows), known, torch.ones_like(known))
+
+    def windows(self, starts: Tensor, length: int) -> Steps:
+        rows, mask = self._buffer._window_rows(starts, length)
+        steps = Steps(*(column.unflatten(0, rows.shape) for column in self.rows(rows.flatten())))
+        return steps._replace(mask=mask[..., None])
+
+    def pieces(self, size: int) -> Iterator[Steps]:
+        rows = self._buffer._newest(len(self)) if self._pool is None else self._pool
+        return map(self.rows, rows.split(size))
+
+    def newest(self, count: int) -> "Uniform":
+        return Uniform(self._buffer, self._buffer._newest(count))
+
+    def near_ends(self) -> "Uniform":
+        return Uniform(self._buffer, self._buffer._near_ends(self._pool))
+
+    def hold_out(self, share: float, rng: Generator) -> tuple["Uniform", "Uniform"]:
+        """The rows to train on, and about `share` of all rows: whole episodes, or blocks of those too long for it."""
+        order, episodes = self._buffer._by_episode()
+        wanted, lengths = math.ceil(share * len(order)), []
+        for length in episodes:
+            block = math.ceil(wanted / _BLOCKS) if length > wanted > 0 else length
+            lengths += [min(block, length - start) for start in range(0, length, block)]
+        count = min(max(round(share * len(lengths)), share > 0), len(lengths) - 1)
+        chosen = torch.randperm(len(lengths), generator=rng) < count
+        held = chosen.repeat_interleave(torch.tensor(lengths)).to(order.device)
+        return Uniform(self._buffer, order[~held]), Uniform(self._buffer, order[held])

@@ -1,0 +1,56 @@
+"""The GPU's accelerators."""
+
+import warnings
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from rlloop.fast.capture import Captured
+from rlloop.fast.taped_mlp import TapedMLP, TapedTrainer
+from rlloop.fast.trimmed_rollout import TrimmedRollout
+from rlloop.models.ensemble import Ensemble
+from rlloop.models.mlp import MLP
+from rlloop.planners import CEM, ICEM, MPPI, RandomShooting
+from rlloop.protocols import Function, Model, Planner
+from rlloop.support.errors import UserError, first_cause
+
+
+class Trimmed:
+    """The trimmed rollout and the written-out gradients, launch by launch."""
+
+    name, fixed_batch, rollout, trainer = "cuda_trimmed", False, TrimmedRollout, TapedTrainer
+
+    def supports(self, model: Model, planner: Planner, functions: bool) -> bool:
+        return type(model) is Ensemble and isinstance(model.net, MLP)
+
+    def network(self, reference: MLP) -> MLP:
+        return TapedMLP(reference.members, reference.sizes, reference.params, reference.norm)
+
+    def compile(self, function: Function, mutated: Iterable[Tensor]) -> Function:
+        return function
+
+
+class Graphed(Trimmed):
+    """The same, with a decision and a gradient step one graph launch each."""
+
+    name, fixed_batch = "cuda_graph", True
+
+    def __init__(self, device: torch.device, strict: bool) -> None:
+        """A recording that fails is an error if `strict`. Otherwise that function runs unrecorded."""
+        self._device, self._strict = device, strict
+
+    def supports(self, model: Model, planner: Planner, functions: bool) -> bool:
+        """A user's planner or function may do what a graph cannot hold."""
+        known = type(planner) in (CEM, ICEM, MPPI, RandomShooting) and not functions
+        return known and super().supports(model, planner, functions)
+
+    def compile(self, function: Function, mutated: Iterable[Tensor]) -> Function:
+        return Captured(function, mutated, self._device, self._failed)
+
+    def _failed(self, error: Exception) -> None:
+        problem = f"a CUDA graph could not be recorded ({first_cause(error)})"
+        if self._strict:
+            raise UserError(f"{problem}: use backend=torch") from error
+        warnings.warn(f"{problem}, so that part runs without one", stacklevel=2)
+        self.name = Trimmed.name

@@ -1,0 +1,47 @@
+"""What is paid, and where episodes end: as learned, or as the user's functions say."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rlloop.protocols import Steps, Trajectories, TransitionFunction
+
+
+@dataclass
+class Goal:
+    discount: float
+    terminal_reward: float = 0.0
+    reward: TransitionFunction | None = None
+    termination: TransitionFunction | None = None
+
+    @property
+    def has_functions(self) -> bool:
+        return self.reward is not None or self.termination is not None
+
+    def real(self, steps: Steps) -> Steps:
+        """Stored steps as they are planned for, with the terminal reward in their rewards."""
+        rewards, dones, seen = steps.rewards, steps.dones, (steps.states, steps.actions, steps.next_states)
+        if self.reward is not None:
+            rewards = _over_rows(self.reward, *seen).float()[..., None]
+        if self.termination is not None:  # it cannot judge an end whose observation the log did not keep
+            dones = self.ends(*seen)[..., None].where(steps.known, dones)
+        return steps._replace(rewards=rewards + dones * self.terminal_reward, dones=dones)
+
+    def imagined(self, paths: Trajectories, obs: Tensor, actions: Tensor) -> Trajectories:
+        """`paths` under the user's functions, given its obs[H+1,*,O] and actions[H,*,V] in the env's units."""
+        seen = (obs[:-1], actions, obs[1:])
+        if self.reward is not None:
+            rewards = _over_rows(self.reward, *seen).float()
+        else:  # an end's reward belongs to the kind of end that the data showed, and is paid once
+            rewards = paths.end_rewards.where((paths.terminated > 0) & (paths.terminated.cumsum(0) == 1), paths.rewards)
+        terminated = paths.terminated if self.termination is None else self.ends(*seen)
+        return paths._replace(rewards=rewards, end_rewards=rewards, terminated=terminated)
+
+    def ends(self, obs: Tensor, actions: Tensor, next_obs: Tensor) -> Tensor:
+        """-> [*], 0 or 1, by the user's function."""
+        assert self.termination is not None
+        return (_over_rows(self.termination, obs, actions, next_obs) != 0).float()
+
+
+def _over_rows(function: TransitionFunction, *columns: Tensor) -> Tensor:
+    return function(*(x.flatten(0, -2) for x in columns)).reshape(columns[0].shape[:-1])

@@ -1,0 +1,53 @@
+"""Every loss. Each takes a network's outputs[E,out,M], and gives the sum to descend and a figure to log."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, huber_loss
+
+from rlloop.models.ensemble import Heads, log_std
+from rlloop.protocols import Network
+
+HUBER = 1.0  # a critic's misses count in full up to this many standard deviations of the value
+IMITATION = 0.5  # the prior's pull towards the actions taken, against the mean size of the critics' slope
+
+
+def dynamics_loss(
+    out: Tensor, targets: Tensor, dones: Tensor, weights: Tensor, loudness: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """targets and their weights of 0 or 1, [E,T,M]; dones[E,1,M]; loudness[out,1] scales an output's say.
+
+    Each target's negative log-likelihood is weighted by its own deviation (beta-NLL with beta 1/2, Seitzer et al.,
+    2022). Plain likelihood gives up on the hard rows.
+    """
+    heads = Heads.of(out.shape[1])
+    spread = log_std(out[:, heads.spreads])
+    std = spread.exp()
+    surprise = weights * (spread + 0.5 * ((out[:, heads.means] - targets) / std).square())
+    say = std.detach() if loudness is None else std.detach() * loudness[heads.means]
+    ends = binary_cross_entropy_with_logits(out[:, heads.end], dones[:, 0], reduction="sum")
+    return (say * surprise).sum() + ends, surprise.mean()
+
+
+def squared_loss(out: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """targets[out,M], and their weights[M] of 0 or 1."""
+    squares = weights * (out - targets).square()
+    return 0.5 * squares.sum(), squares.mean()
+
+
+def critic_loss(out: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """targets[M]"""
+    return huber_loss(out, targets.expand_as(out), "sum", HUBER), (out - targets).square().mean()
+
+
+def prior_loss(chosen: Tensor, critics: Network, states: Tensor, taken: Tensor) -> tuple[Tensor, Tensor]:
+    """chosen[1,A,M] at states[Z,M], where the planner took taken[A,M]. The figure is minus the critics' mean.
+
+    Each column is drawn to the bound that the critics' slope points at, as strongly as the slope is steep. So a step
+    shrinks with the room left, and reverses beyond the bound (Hausknecht and Stone, 2016).
+    """
+    action = chosen[0].detach().clamp(-1, 1).requires_grad_()
+    values = critics(torch.cat([states, action]))
+    (slope,) = torch.autograd.grad(values.sum(), action)
+    climbing = slope.abs() * (chosen - slope.sign()).square()
+    imitating = IMITATION * slope.abs().mean() * (chosen - taken).square()
+    return 0.5 * (climbing + imitating).sum(), -values.mean()

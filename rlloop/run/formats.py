@@ -1,0 +1,31 @@
+"""Brings what an earlier release saved up to today's format."""
+
+from typing import Any
+
+VERSION = 3
+
+
+def upgrade(contents: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's contents. `version` stays that of the file."""
+    if "config" in contents:
+        contents["config"] = upgrade_config(contents["config"])
+    if contents["version"] < 3 and "training" in contents:
+        # Adam's moments were stored with their bias already corrected.
+        state = contents["training"]["learning"]["optimisers"]
+        for name in [name for name in state if name.endswith(".moments")]:
+            betas = state[name].new_tensor([[0.9], [0.99]])
+            state[name] = state[name] * (1 - betas ** state[name.removesuffix("moments") + "steps"])
+    return contents
+
+
+def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
+    """With the keys that later formats added, set so that the run goes on as it began."""
+    # Only a user who set value.kind=action got that kind with their own planner, which was then given offsets.
+    own = not config["planner"]["_target_"].startswith("rlloop.planners.")
+    added: dict[str, dict[str, Any]] = {
+        "value": {"kind": "state"},
+        "model": {"taper": 0, "network": None, "kwargs": {}},
+        "explore": {"noise": 0.0},
+        "planner": {"force_offsets": own and config.get("value", {}).get("kind") == "action"},
+    }
+    return config | {section: keys | config.get(section, {}) for section, keys in added.items()}
