@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 
 from rlloop.assembly.backends import build_fastest
-from rlloop.assembly.build import Parts
+from rlloop.assembly.parts import Parts
 from rlloop.settings.composition import compose
 from rlloop.settings.config import parse_config
 
@@ -27,5 +27,5 @@ def untrained(overrides: str, states: int = 3) -> Parts:
 
 def deciding(parts: Parts, envs: int = 1) -> Callable[[], object]:
     """One whole decision: NumPy observations in, NumPy actions out."""
-    obs, plan = np.ones((envs, parts.model.state_size), np.float32), parts.agent.planner.init(envs)
-    return lambda: parts.agent.act(obs, np.zeros(envs, bool), plan, 0)
+    obs, last = np.ones((envs, parts.model.state_size), np.float32), parts.agent.start(envs)
+    return lambda: parts.agent.act(obs, np.zeros(envs, bool), last, 0)

@@ -14,7 +14,9 @@ import torch
 import rlloop
 from experiments.agents import deciding, untrained
 from experiments.common import HERE, RESULTS, interleave, outcome, save, scratch, shown, timer
-from rlloop.assembly.build import Parts
+from rlloop.assembly.build import build_learners
+from rlloop.assembly.parts import Parts
+from rlloop.data.sampler import Uniform
 from rlloop.support.machine import find_device
 
 PETS = (
@@ -30,29 +32,37 @@ def command(*arguments: str, limit: int) -> dict[str, Any]:
     return {"exit": result.returncode, "output": (result.stdout + result.stderr)[-3000:]}
 
 
+def judged(row: dict[str, Any], device: str) -> dict[str, Any]:
+    """A run that fell back to a slower path proves nothing about the fast one."""
+    return row | {"exit": int(row["backend"] != ("fused" if device == "cpu" else "cuda_graph"))}
+
+
 def headline(device: str, seed: int) -> dict[str, Any]:
     with scratch() as path:
         row = command(
             "rlloop.train", "env=pendulum", f"device={device}", f"seed={seed}", f"hydra.run.dir={path}", limit=60
         )
-        return row if row["exit"] else outcome(path)
+        return row if row["exit"] else judged(outcome(path), device)
 
 
 def learning(parts: Parts) -> Callable[[], object]:
     """100 gradient steps, with the drawing of their batches."""
-    learner, device = parts.learners()[0], parts.agent.device
+    learner, device = build_learners(parts)[0], parts.agent.device
     buffer, obs = rlloop.ReplayBuffer(1000, 3, 1, device), np.random.default_rng(0).standard_normal((1001, 3))
     buffer.add(obs[:-1], np.tanh(obs[1:, :1]), obs[1:, 0], obs[1:], False)
-    learner.observe(buffer, buffer._newest(1000))
+    learner.observe(Uniform(buffer))
     rng = torch.Generator(device)
-    return lambda: learner.update(buffer, rng, 100)
+    return lambda: learner.update(Uniform(buffer), rng, 100)
 
 
 def against_eager(work: Callable[[Parts], Callable[[], object]], overrides: str, states: int = 3) -> dict[str, Any]:
     """Each kind of work ends by reading its result, so the clock waits for the GPU."""
     agents = {name: untrained(f"{overrides} backend={name}", states) for name in ("fused", "torch")}
+    fast = agents["fused"]
     times = interleave({name: timer(work(parts), 3) for name, parts in agents.items()}, 7)
-    return {"path": agents["fused"].backend, "ms": times, "speedup": times["torch"] / times["fused"]}
+    return judged(
+        {"backend": fast.accelerator.name, "ms": times, "speedup": times["torch"] / times["fused"]}, fast.config.device
+    )
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from experiments.agents import LARGE, SMALL, deciding, untrained
 from experiments.common import Timer, interleave, peers, save, shown, timer
-from rlloop.support.machine import using_threads
+from rlloop.support.machine import computing
 
 SIDE = 1024
 SQUARE = np.ones((SIDE, SIDE), np.float32)
@@ -19,7 +19,7 @@ SQUARE = np.ones((SIDE, SIDE), np.float32)
 
 def on_threads(threads: int, seconds: Timer) -> Timer:
     def limited() -> float:
-        with threadpool_limits(threads, "blas"), using_threads(threads):
+        with threadpool_limits(threads, "blas"), computing(threads):
             seconds()  # wakes this pool, and outlasts the other's spinning
             return seconds()
 
@@ -73,7 +73,7 @@ def second_thread() -> dict[str, Any]:
 
 
 def main() -> None:
-    with peers() as call, using_threads(1):
+    with peers() as call, computing(1):
         rows = [shown(against_peers(call, *size)) for size in (("small", SMALL, 20), ("large", LARGE, 1))]
     save("latency", [*rows, shown(second_thread())])
 

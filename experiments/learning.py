@@ -37,7 +37,10 @@ UNMASKED = "termination=experiments.envs.never"
 SCALES = {"1e-3": 1e-3, "1e3": 1e3}
 SUITES = {
     "pendulum": {"pendulum": Trial("env=pendulum", tuple(range(200, 3001, 200)), 5)},
-    "planners": {name: Trial(f"env=pendulum planner={name}", (800,)) for name in ("cem", "icem", "mppi", "random")},
+    "planners": {
+        name: Trial(f"env=pendulum planner={name}", (800,)) for name in ("cem", "icem", "mppi", "random", "gradient")
+    },
+    "network": {"residual": Trial("env=pendulum model.network=experiments.networks.Residual", (800,))},
     "cartpole": {"cartpole": Trial("env=cartpole", (1000, 3000, 6000), 5)},
     "inverted_pendulum": {"inverted_pendulum": Trial("env=inverted_pendulum", (1000, 3000, 6000), 5)},
     "mountain_car": {"mountain_car": Trial("env=mountain_car", (2000, 4000, 8000), 5)},

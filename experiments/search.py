@@ -1,5 +1,6 @@
 """Planners on a fixed model: return against budget, known dynamics, new goals, and two searches over choices."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from experiments import envs
 from experiments.common import save, scratch, shown, train
 from rlloop.acting.episodes import Played, play
 from rlloop.envs.flat import FlatEnv
-from rlloop.protocols import Objective
+from rlloop.envs.opening import opened
+from rlloop.protocols import Score
 
 
 class Categorical:
@@ -26,7 +28,7 @@ class Categorical:
     def init(self, batch: int) -> Tensor:
         return torch.full((batch, 1, *self._shape), 1 / self._shape[1])
 
-    def __call__(self, objective: Objective, plan: Tensor, rng: Generator, proposals: Tensor | None) -> tuple:
+    def __call__(self, objective: Score, plan: Tensor, rng: Generator, proposals: Tensor | None) -> tuple:
         for _ in range(self._iterations):
             odds = plan.lerp(self.init(len(plan)), self._floor)
             race = odds / -torch.rand(len(plan), self._population, *self._shape, generator=rng).log()
@@ -40,7 +42,7 @@ class Categorical:
 
 
 def episodes(controller: rlloop.Controller, env_id: str = "Pendulum-v1") -> list[Played]:
-    return play(controller._agent, lambda: FlatEnv(gym.make(env_id), env_id), range(1000, 1020))
+    return play(controller._agent, partial(opened, lambda: FlatEnv(gym.make(env_id), env_id)), range(1000, 1020))
 
 
 def mean_return(*args: Any) -> float:
@@ -49,7 +51,7 @@ def mean_return(*args: Any) -> float:
 
 def budgets(runs: list[Path]) -> list[dict[str, Any]]:
     rows = []
-    for planner in ("cem", "icem", "mppi", "random"):
+    for planner in ("cem", "icem", "mppi", "random", "gradient"):
         for population in (4, 8, 32, 128):
             overrides = [f"planner={planner}", f"planner.population={population}"]
             controllers = [rlloop.load(run, overrides=overrides) for run in runs]
@@ -87,11 +89,8 @@ def choices(root: Path) -> list[dict[str, Any]]:
         for floor in (None, 0.1, 0.5):
             returns = []
             for run in runs:
-                controller = rlloop.load(run, overrides=["value=none", "planner.horizon=40"])
-                if floor is not None:
-                    budget = controller._parts.config.planner
-                    sizes = (controller.action_space.n, budget.horizon, budget.population, budget.iterations)
-                    controller._agent.planner = Categorical(*sizes, floor)
+                swap = ["planner._target_=experiments.search.Categorical", f"planner.floor={floor}"] if floor else []
+                controller = rlloop.load(run, overrides=["value=none", "planner.horizon=40", *swap])
                 returns.append(mean_return(controller, env_id))
             search = "argmax" if floor is None else f"categorical, floor {floor}"
             rows.append(shown({"what": "choices", "env": env_id, "search": search, "returns": returns}))

@@ -11,7 +11,8 @@ from gymnasium import spaces
 
 import rlloop
 from experiments.common import in_fresh_process, interleave, peak_mb, peers, save, scratch, shown, timer, train
-from rlloop.data.datasets import import_dataset
+from rlloop.data.datasets import Dataset
+from rlloop.data.storage import buffer_state, restore_buffer
 from rlloop.run import checkpoint, logs
 
 
@@ -35,9 +36,9 @@ def move_rows(stage: str, folder: str, count: int) -> dict[str, float]:
     torch.set_num_threads(1)
     path, idle, buffer = Path(folder), peak_mb(), rlloop.ReplayBuffer(count, 17, 6)
     steps = {
-        "import": lambda: import_dataset(f"{path}/log.npz", buffer, spaces.Box(-9, 9, (17,)), spaces.Box(-1, 1, (6,))),
-        "save": lambda: checkpoint.write(path, {"buffer": buffer._state()}),
-        "load": lambda: buffer._restore(checkpoint.read(path)["buffer"]),
+        "import": lambda: Dataset(f"{path}/log.npz").fill(buffer, spaces.Box(-9, 9, (17,)), spaces.Box(-1, 1, (6,))),
+        "save": lambda: checkpoint.write(path, {"buffer": buffer_state(buffer)}),
+        "load": lambda: restore_buffer(buffer, checkpoint.read(path)["buffer"]),
     }
     seconds = {f"{name}_s": timer(steps[name])() for name in stage.split("_")}
     assert buffer.size == count
