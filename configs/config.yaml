@@ -54,6 +54,7 @@ value:
   horizon: auto
   candidates: 4
   real_weight: 0.1
+  pessimism: auto
   updates: auto
   batch_size: 128
   learning_rate: 2e-3
@@ -63,6 +64,7 @@ learn:
 
 explore:
   warmup: auto
+  episodes: auto
   correlation: auto
   bonus: auto
   noise: auto

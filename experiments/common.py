@@ -17,6 +17,7 @@ import torch
 
 import rlloop
 from rlloop.run import folder, logs
+from rlloop.run.files import write_text
 
 HERE = Path(__file__).resolve().parent
 RESULTS = HERE / "results"
@@ -29,9 +30,8 @@ def save(name: str, rows: Sequence[Mapping[str, Any]], where: Path = RESULTS) ->
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
     machine = {"cpu": names[0].partition(": ")[2] if names else platform.processor(), "torch": torch.__version__}
-    where.mkdir(exist_ok=True)
     lines = [json.dumps(_short(row)) + "\n" for row in ({"machine": machine}, *rows)]
-    (where / f"{name}.jsonl").write_text("".join(lines))
+    write_text(where / f"{name}.jsonl", "".join(lines))
     print(f"Wrote {where / name}.jsonl", flush=True)
 
 

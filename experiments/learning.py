@@ -1,6 +1,12 @@
-"""Learning curves, seed by seed: python -m experiments.learning SUITE [SUITE ...] [--jobs 2]"""
+"""Learning curves, seed by seed: python -m experiments.learning SUITE [SUITE ...] [--jobs 2] [--again]
+
+Each finished run's result is kept at once. Started again, it skips those, and continues the runs that it had begun.
+"""
 
 import argparse
+import json
+import shutil
+import sys
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
 from pathlib import Path
@@ -9,7 +15,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from experiments.common import peak_mb, save, scratch, shown, train
+from experiments.common import HERE, RESULTS, peak_mb, read, save, shown, train
 from experiments.envs import Rescaled
 
 
@@ -28,11 +34,25 @@ def rescaled(scale: float) -> str:
     return f"env=gym env.id=Pendulum-v1 env.wrappers=[{{_target_:experiments.envs.Rescaled,scale:{scale}}}]"
 
 
+def control(task: str) -> str:
+    return f"env=gym env.id=shimmy:dm_control/{task}-v0 env.action_repeat=2"
+
+
 def quarters(steps: int) -> tuple[int, ...]:
     return tuple(range(steps // 4, steps + 1, steps // 4))
 
 
-REACHER_EASY = "env=gym env.id=shimmy:dm_control/reacher-easy-v0 env.action_repeat=2"
+UNDER_WAY = HERE.parent / "outputs/experiments"
+TUNING = (
+    "quadruped-walk",
+    "cheetah-run",
+    "finger-spin",
+    "hopper-stand",
+    "cartpole-swingup_sparse",
+    "pendulum-swingup",
+    "reacher-hard",
+    "acrobot-swingup",
+)
 UNMASKED = "termination=experiments.envs.never"
 SCALES = {"1e-3": 1e-3, "1e3": 1e3}
 SUITES = {
@@ -66,7 +86,8 @@ SUITES = {
     "dmc_walker_walk": {"walker-walk": Trial("env=dmc_walker_walk", quarters(100_000), 3, 10)},
     "hopper": {"Hopper-v5": Trial("env=hopper", quarters(100_000), 3, 10)},
     "half_cheetah": {"HalfCheetah-v5": Trial("env=gym env.id=HalfCheetah-v5", quarters(100_000), 3, 10)},
-    "reacher_easy": {"reacher-easy": Trial(REACHER_EASY, quarters(100_000), 3, 10)},
+    "reacher_easy": {"reacher-easy": Trial(control("reacher-easy"), quarters(100_000), 3, 10)},
+    "tuning": {task: Trial(control(task), quarters(100_000), 1, 10) for task in TUNING},
     "offline": {"pendulum": Trial("env=pendulum dataset=LOG", (0,), 5)},
 }
 
@@ -100,13 +121,15 @@ def baselines(name: str) -> dict[str, float]:
 
 
 def run(suite: str, name: str, seed: int) -> dict[str, Any]:
-    trial = SUITES[suite][name]
-    with scratch() as path:
-        if suite == "offline":
-            write_random_episodes(path / "log.npz", seed)
-        settings = f"{trial.overrides} seed={seed} eval.every=0 eval.episodes={trial.episodes} checkpoint.every=0"
-        for steps in trial.stops:  # a continued run equals an unbroken one
-            result = train(f"{settings.replace('LOG', str(path / 'log.npz'))} steps={steps}", path / "run")
+    trial, path = SUITES[suite][name], UNDER_WAY / suite / f"{name},{seed}"
+    path.mkdir(parents=True, exist_ok=True)
+    if suite == "offline" and not (path / "log.npz").exists():
+        write_random_episodes(path / "log.npz", seed)
+    settings = f"{trial.overrides} seed={seed} eval.every=0 eval.episodes={trial.episodes} checkpoint.every=10000"
+    summary = path / "run/summary.json"
+    done = json.loads(summary.read_text())["steps"] if summary.exists() else 0
+    for steps in [stop for stop in trial.stops if stop >= done] or trial.stops[-1:]:  # as an unbroken run would go
+        result = train(f"{settings.replace('LOG', str(path / 'log.npz'))} steps={steps}", path / "run")
     if suite == "units" and name in SCALES:
         result["curve"] = [[*point[:2], point[2] / SCALES[name] - 200 * Rescaled.OFFSET] for point in result["curve"]]
     extra = baselines(name) if suite == "own_envs" else {}
@@ -117,19 +140,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--again", action="store_true", help="first discard the suites' results and runs")
     args = parser.parse_args()
-    rows: dict[str, list[dict[str, Any]]] = {suite: [] for suite in args.suites}
+    for suite in args.suites if args.again else ():
+        (RESULTS / f"{suite}.jsonl").unlink(missing_ok=True)
+        shutil.rmtree(UNDER_WAY / suite, ignore_errors=True)
+    rows = {suite: read(suite) if (RESULTS / f"{suite}.jsonl").exists() else [] for suite in args.suites}
+    failures = []
     with ProcessPoolExecutor(args.jobs, get_context("spawn"), max_tasks_per_child=1) as pool:
         jobs = {
-            pool.submit(run, suite, name, seed): suite
+            pool.submit(run, suite, name, seed): (suite, name, seed)
             for suite in args.suites
             for name, trial in SUITES[suite].items()
             for seed in range(trial.seeds)
+            if not any((row["name"], row["seed"]) == (name, seed) for row in rows[suite])
         }
         for job in as_completed(jobs):
-            suite = jobs[job]
+            suite, name, seed = jobs[job]
+            if job.exception():  # the other runs go on
+                failures.append(f"{suite}, {name}, seed {seed}: {job.exception()!r}")
+                continue
             rows[suite].append(shown(job.result()))
             save(suite, sorted(rows[suite], key=lambda row: (list(SUITES[suite]).index(row["name"]), row["seed"])))
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ def main() -> None:
     interval = " (95% interval {:.1f} to {:.1f})".format(*result["interval"]) if result["interval"] else ""
     print(f"{result['env']}, {result['planner']}, {request.episodes} episode(s) from seed {request.seed}")
     print(f"mean return {result['mean_return']:.1f}{interval}")
+    success = "" if result["success"] is None else f", and {result['success']:.0%} succeeded"
+    print(f"{result['terminated']:.0%} of the episodes terminated{success}")
     print("decision latency: median {median:.2f} ms, 99th percentile {p99:.2f} ms".format(**result["latency_ms"]))
     print("wrote", *result["files"], sep="\n  ")
 

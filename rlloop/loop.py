@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 import numpy as np
 from tqdm import tqdm
 
-from rlloop.acting.collector import Collector
+from rlloop.acting.collector import Collector, episode_metrics
 from rlloop.acting.explorer import Explorer
+from rlloop.acting.quitting import QuittingWatch
 from rlloop.learners.schedule import Schedule
 from rlloop.protocols import Metrics
 from rlloop.run.signals import Signals
 
 Callback = Callable[[int, Metrics], object]
+_LONGEST_WARMUP = 10  # times the usual one, while it waits for episodes to end
 
 
 @dataclass
@@ -41,10 +43,12 @@ class Loop:
     signals: Signals
     progress: Progress
     warmup: int
+    warmup_episodes: int
     capacity: int
     eval_every: int
     save_every: int
     shares_env: bool = False  # whether evaluation steps the training env
+    quitting: QuittingWatch | None = None
     callback: Callback | None = None
     _stopped: bool = False
     _planning: list[Metrics] = field(default_factory=list)
@@ -78,7 +82,7 @@ class Loop:
     def _collect(self, collector: Collector) -> None:
         with self._saving_on_error():
             obs, first = collector.observe()
-            warming_up = self.schedule.source.added < self.warmup or not self.schedule.rounds or self.explorer.aimless
+            warming_up = self._warming_up(collector)
             began = time.perf_counter()
             decision = self.explorer.choose(obs, first, warming_up)
             latency = time.perf_counter() - began
@@ -88,8 +92,14 @@ class Loop:
             stats = {name: float(values.mean()) for name, values in decision.stats.items()}
             self._planning.append(stats | {"latency_ms": 1e3 * latency})
         if ended:
-            reward, length = np.mean(ended, axis=0).tolist()
-            self.progress.pending |= {"train/return": reward, "train/length": length}
+            self.progress.pending |= episode_metrics("train", ended)
+        if self.quitting:
+            for episode in ended:
+                self.quitting.see(episode)
+
+    def _warming_up(self, collector: Collector) -> bool:
+        wanted = self.warmup * (_LONGEST_WARMUP if collector.episodes < self.warmup_episodes else 1)
+        return self.schedule.source.added < wanted or not self.schedule.rounds or self.explorer.aimless
 
     def _close_step(self, steps: int) -> None:
         progress, shared = self.progress, self.collector if self.shares_env else None

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +12,25 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.envs.flat import FlatEnv
+from rlloop.protocols import Metrics
 from rlloop.support.errors import UserError
 from rlloop.support.seeding import derive_seed
+
+
+class Ended(NamedTuple):
+    reward: float
+    steps: int
+    terminated: bool
+    success: bool | None  # None if the env does not say
+    last_reward: float
+
+
+def episode_metrics(section: str, episodes: Sequence[Ended]) -> Metrics:
+    rewards, steps, terminated, successes, _ = zip(*episodes, strict=True)
+    columns = {"return": rewards, "length": steps, "terminated": terminated}
+    if any(success is not None for success in successes):
+        columns["success"] = tuple(map(bool, successes))
+    return {f"{section}/{name}": float(np.mean(column)) for name, column in columns.items()}
 
 
 @dataclass
@@ -41,6 +58,11 @@ class Collector:
         self.steps = 0
 
     @property
+    def episodes(self) -> int:
+        """How many are over."""
+        return sum(episode.number for episode in self._episodes)
+
+    @property
     def between_episodes(self) -> bool:
         return not any(episode.actions for episode in self._episodes)
 
@@ -51,8 +73,8 @@ class Collector:
             self._reset(due)
         return self._obs, np.array([not episode.actions for episode in self._episodes])
 
-    def step(self, action: np.ndarray) -> list[tuple[float, int]]:
-        """Take action[B,V]; give the return and length of each episode that ended."""
+    def step(self, action: np.ndarray) -> list[Ended]:
+        """Take action[B,V]; give the episodes that ended."""
         try:
             obs, rewards, terminated, truncated, _ = self._vector.step(action)
         except UserError as error:
@@ -65,7 +87,7 @@ class Collector:
             episode.reward += float(rewards[i])
             episode.steps = env.episode_steps
             if terminated[i] or truncated[i]:
-                ended.append((episode.reward, episode.steps))
+                ended.append(Ended(episode.reward, episode.steps, bool(terminated[i]), env.success, float(rewards[i])))
                 self._episodes[i] = self._episode(i, episode.number + 1)
         self._obs = np.asarray(obs)
         return ended

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from rlloop.acting.agent import Agent
+from rlloop.acting.collector import Ended, episode_metrics
 from rlloop.envs.flat import FlatEnv
 from rlloop.protocols import Metrics
 from rlloop.support.seeding import derive_seed
@@ -24,6 +25,11 @@ class Played:
     rewards: list[float] = field(default_factory=list)
     steps: int = 0
     terminated: bool = False
+    success: bool | None = None
+
+    @property
+    def ended(self) -> Ended:
+        return Ended(sum(self.rewards), self.steps, self.terminated, self.success, self.rewards[-1])
 
     def states(self, agent: Agent) -> torch.Tensor:
         """[T+1,Z]: what the model made of each observation, when it came."""
@@ -54,12 +60,8 @@ def play(
 
 
 def summarise(agent: Agent, played: list[Played]) -> Metrics:
-    returns = [sum(episode.rewards) for episode in played]
-    metrics = {
-        "eval/return": np.mean(returns),
-        "eval/return_std": np.std(returns),
-        "eval/length": np.mean([episode.steps for episode in played]),
-    }
+    ended = [episode.ended for episode in played]
+    metrics = episode_metrics("eval", ended) | {"eval/return_std": np.std([episode.reward for episode in ended])}
     goal = agent.imagination.goal
     if agent.value is not None:
         values = agent.value(torch.stack([episode.states(agent)[[0, -1]] for episode in played])).cpu().numpy()
@@ -93,7 +95,7 @@ def _play_together(
             episode.observations.append(after)
             episode.actions.append(decision.action[i])
             episode.rewards.append(reward)
-            episode.steps = env.episode_steps
+            episode.steps, episode.success = env.episode_steps, env.success
             over = episode.terminated or truncated
             going[i] = not over and episode.steps < limit
             if not (going[i] or over or env.has_time_limit):

@@ -77,7 +77,9 @@ def build(
     if ensemble is not None:
         ensemble.net = accelerator.network(ensemble.net)
         if config.value.learned:
-            value = kind.value(ensemble, actions.size, config.value.hidden, rng, accelerator.network)
+            value = kind.value(
+                ensemble, actions.size, config.value.hidden, rng, accelerator.network, config.value.pessimism
+            )
 
     rollouts = (accelerator.rollout(model, actions, value), ReferenceRollout(model, actions, value))
     noisy = config.model.sample_noise and ensemble is not None

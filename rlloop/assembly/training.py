@@ -18,6 +18,7 @@ from rlloop._started import STARTED
 from rlloop.acting.collector import Collector
 from rlloop.acting.episodes import AT_ONCE, play, summarise
 from rlloop.acting.explorer import Explorer
+from rlloop.acting.quitting import QuittingWatch
 from rlloop.assembly.backends import build_fastest
 from rlloop.assembly.build import build_learners
 from rlloop.assembly.origin import Origin
@@ -168,10 +169,12 @@ class _Run:
             Signals(self._announce_stop),
             Progress(),
             warmup=config.explore.warmup,
+            warmup_episodes=config.explore.episodes,
             capacity=config.buffer.capacity,
             eval_every=config.eval.every,
             save_every=config.checkpoint.every,
             shares_env=task.spare is None,
+            quitting=None if config.terminal_reward else QuittingWatch(),
         )
 
     @property

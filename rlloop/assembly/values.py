@@ -1,5 +1,6 @@
 """The kinds of value: all that depends on `value.kind`."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,9 +12,10 @@ from rlloop.learners.experience import Experience
 from rlloop.learners.state_value import StateValueLearner
 from rlloop.models.value import Value
 from rlloop.protocols import Learner
-from rlloop.settings.config import Config
+from rlloop.settings.config import MAY_CHANGE, Config, fixed_differences
 from rlloop.settings.recipes import TINY, Sizes, action_recipe
 from rlloop.support.errors import UserError
+from rlloop.support.keys import dotted, under
 
 
 @dataclass(frozen=True)
@@ -49,18 +51,22 @@ def kind_of(config: Config) -> Kind:
 
 
 def settle(config: Config, sizes: Sizes, earlier: dict[str, Any] | None = None) -> Config:
-    """Fills in what was left at `auto`. A run under way, whose config is `earlier`, keeps its kind."""
-    chosen = "value.kind" not in config.auto
-    recipe = {"value.kind": _best_kind(config, sizes), "planner.force_offsets": chosen and kind_of(config).leads}
-    if earlier is not None:
-        recipe = {"value.kind": earlier["value"]["kind"], "planner.force_offsets": earlier["planner"]["force_offsets"]}
-    config = config.following(recipe)
-    kind = kind_of(config)
-    if not config.value.learned:
-        return config
-    if kind.leads and not sizes.actions:
-        raise UserError("value.kind=action follows the gradient of Box actions: use value.kind=state here")
-    return config.following(kind.recipe(sizes, config.env.action_repeat))
+    """Fills in what was left at `auto`. A run under way, whose config is `earlier`, keeps what it began with."""
+    begun = {key: value for key, value in dotted(earlier or {}).items() if not under(key, MAY_CHANGE)}
+    forced = "value.kind" not in config.auto and kind_of(config).leads
+    choices = {"value.kind": _best_kind(config, sizes), "planner.force_offsets": forced}
+    config = config.following({key: begun.get(key, choice) for key, choice in choices.items()})
+    if config.value.learned:
+        if kind_of(config).leads and not sizes.actions:
+            raise UserError("value.kind=action follows the gradient of Box actions: use value.kind=state here")
+        recipe = kind_of(config).recipe(sizes, config.env.action_repeat)
+        # A user's own warm-up is not drawn out.
+        config = config.following(recipe | ({} if "explore.warmup" in config.auto else {"explore.episodes": 0}))
+    today, kept = dotted(config.plain()), config.following(begun)
+    changes = [f"{key}={value}" for key, value in dotted(kept.plain()).items() if value != today[key]]
+    if changes and earlier and not fixed_differences(earlier, kept.plain()):
+        warnings.warn(f"this run goes on as it began, with {', '.join(changes)}; a new one would not", stacklevel=1)
+    return kept
 
 
 def _best_kind(config: Config, sizes: Sizes) -> str:

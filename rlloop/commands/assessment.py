@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rlloop.acting.collector import episode_metrics
 from rlloop.acting.episodes import Played, play
 from rlloop.api import load
 from rlloop.assembly.task import env_maker
@@ -63,6 +64,7 @@ def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
         played = play(agent, partial(opened, make), seeds, config.eval.max_steps, controller._optimism)
         latencies = _latencies(controller, played)
     returns = np.array([sum(episode.rewards) for episode in played])
+    metrics = episode_metrics("eval", [episode.ended for episode in played])
     means = np.random.default_rng(0).choice(returns, (2000, len(returns))).mean(1)
     result = {
         "env": config.env.id,
@@ -71,6 +73,8 @@ def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
         "mean_return": returns.mean(),
         "interval": np.percentile(means, [2.5, 97.5]).tolist() if len(returns) > 1 else None,
         "returns": returns.tolist(),
+        "terminated": metrics["eval/terminated"],
+        "success": metrics.get("eval/success"),
         "latency_ms": dict(zip(("median", "p99"), np.percentile(latencies, [50, 99]).tolist(), strict=True)),
     }
 

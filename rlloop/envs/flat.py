@@ -23,6 +23,7 @@ class FlatEnv(gym.Wrapper):
         self.metadata = dict(env.metadata)  # a vector env writes to it
         self._closed = False
         self.episode_steps = 0  # counting repeats
+        self.success: bool | None = None  # the last that `info` said of it in this episode
         try:
             size = observation_size(env.observation_space)
             self._actions = make_actions(env.action_space, torch.device("cpu"))
@@ -46,7 +47,7 @@ class FlatEnv(gym.Wrapper):
         return self.metadata.get("render_fps") or 30
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        self.episode_steps = 0
+        self.episode_steps, self.success = 0, None
         result = self.env.reset(seed=seed)
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise self._refusal("reset does not give (observation, info), as Gymnasium's API has it,")
@@ -64,7 +65,10 @@ class FlatEnv(gym.Wrapper):
                 result = None  # one of Gymnasium's wrappers met it first
             if not (isinstance(result, tuple | list) and len(result) == 5):
                 raise self._refusal(f"step does not give {_STEP}; old Gym's 4-tuple has one `done` for both ends,")
-            obs, reward, terminated, truncated, _ = result
+            obs, reward, terminated, truncated, info = result
+            for key in ("success", "is_success") if isinstance(info, dict) else ():
+                if isinstance(said := info.get(key), int | float | np.bool_ | np.number):
+                    self.success = bool(said)
             total += self._number(reward, "the reward")
             if not abs(total) <= 3e38:  # the buffer is float32
                 raise self._refusal(f"the reward is {reward}")

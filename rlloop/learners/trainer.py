@@ -38,9 +38,9 @@ class AutogradTrainer:
 
     def descend(self, rate: Tensor) -> None:
         mean, square = self.moments
-        tensors: Any = ([self.net.params], [self.grad], [mean], [square], [], [self.steps])
-        settings = {"beta1": BETAS[0], "beta2": BETAS[1], "eps": EPSILON, "weight_decay": self.weight_decay}
-        adamw(*tensors, **settings, lr=float(rate), amsgrad=False, maximize=False, foreach=False)  # type: ignore[arg-type]
+        settings: Any = {"beta1": BETAS[0], "beta2": BETAS[1], "eps": EPSILON, "weight_decay": self.weight_decay}
+        settings |= {"lr": float(rate), "amsgrad": False, "maximize": False, "foreach": False}
+        adamw([self.net.params], [self.grad], [mean], [square], [], [self.steps], **settings)
 
 
 def falling_rates(top: float, steps: int, device: torch.device) -> Tensor:

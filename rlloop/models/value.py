@@ -23,9 +23,11 @@ class Value:
         hidden: Sequence[int],
         rng: Generator,
         twin: Callable[[MLP], MLP],
+        pessimism: float = 1.0,
         of_actions: bool = False,
     ) -> None:
         self.normalise, self.of_actions, device = model.normalise, of_actions, model.device
+        self._pessimism, self._can_end = pessimism, model.can_end
         sizes = [model.state_size + of_actions * action_size, *hidden, 1]
         self.critics = twin(MLP.random(2, sizes, device, rng, norm=of_actions))
         self.prior = twin(MLP.random(1, [model.state_size, *hidden, action_size], device, rng))
@@ -37,15 +39,21 @@ class Value:
         return {"critics": self.critics.params, "prior": self.prior.params, "units": self._units}
 
     def __call__(self, z: Tensor) -> Tensor:
-        """z[*,Z] -> [*]. The lower critic counts, since the planner seeks out overestimates."""
+        """z[*,Z] -> [*]"""
         inputs = self.normalise(z).flatten(0, -2).T
         if self.of_actions:
             inputs = torch.cat([inputs, self.prior(inputs)[0].clamp(-1, 1)])
         return self.read(self.critics(inputs)).view(z.shape[:-1])
 
     def read(self, outputs: Tensor) -> Tensor:
-        """Critics' outputs[2,1,M] -> values[M]"""
-        value = torch.addcmul(self.centre, torch.minimum(*outputs[:, 0]), self.scale)
+        """Critics' outputs[2,1,M] -> values[M], from their mean at a pessimism of 0 to the lower one at 1.
+
+        The planner seeks out overestimates. Once episodes can end, those are costly, and the lower one always counts.
+        """
+        output = torch.minimum(*outputs[:, 0])
+        if self._pessimism < 1:
+            output = outputs[:, 0].mean(0).lerp(output, self._can_end.clamp_min(self._pessimism))
+        value = torch.addcmul(self.centre, output, self.scale)
         return value.clamp(self.low, self.high).where(self.low <= self.high, 0.0)
 
     def ceiling(self) -> Tensor:

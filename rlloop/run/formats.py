@@ -23,9 +23,9 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     # Only a user who set value.kind=action got that kind with their own planner, which was then given offsets.
     own = not config["planner"]["_target_"].startswith("rlloop.planners.")
     added: dict[str, dict[str, Any]] = {
-        "value": {"kind": "state"},
+        "value": {"kind": "state", "pessimism": 1.0},
         "model": {"taper": 0, "network": None, "kwargs": {}},
-        "explore": {"noise": 0.0},
+        "explore": {"noise": 0.0, "episodes": 0},
         "planner": {"force_offsets": own and config.get("value", {}).get("kind") == "action"},
     }
     return config | {section: keys | config.get(section, {}) for section, keys in added.items()}

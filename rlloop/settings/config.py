@@ -70,6 +70,7 @@ class ValueConfig:
     horizon: Annotated[int, Range(1, 1000)]
     candidates: Annotated[int, Range(2)]
     real_weight: Share
+    pessimism: Share
     updates: Annotated[float, Range(0, 10_000)]
     batch_size: Annotated[int, Range(2)]
     learning_rate: Rate
@@ -83,6 +84,7 @@ class LearnConfig:
 @dataclass
 class ExploreConfig:
     warmup: Count
+    episodes: Count
     correlation: Share
     bonus: Weight
     noise: Weight

@@ -10,7 +10,8 @@ from rlloop.support.keys import dotted
 
 # Counts of observations and actions together.
 TINY = 5  # up to here, the recipe for a value of states is the default
-_SMALL = 10  # up to here, a narrow model is accurate enough to look further ahead
+_SMALL = 10  # up to here, the model is accurate enough to look further ahead, and to explore by
+_FEW_ACTIONS = 7  # with more, the prior finds the critics' overestimates faster than data corrects them
 
 # Where no recipe says otherwise. They suit a value of states, or none.
 PLAIN: dict[str, Any] = {
@@ -30,7 +31,9 @@ PLAIN: dict[str, Any] = {
     "value.hidden": [64, 64],
     "value.horizon": 5,
     "value.updates": 0.5,
+    "value.pessimism": 1.0,
     "explore.warmup": 200,
+    "explore.episodes": 0,
     "explore.correlation": 0.8,
     "explore.bonus": 1.0,
     "explore.noise": 0.0,
@@ -53,22 +56,24 @@ def action_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
     small = sum(sizes) <= _SMALL
     return {
         "discount": round(0.99**action_repeat, 4),
-        "planner.horizon": 10 if small else 3,
+        "planner.horizon": 10 if small else 5,
         "planner.elite_fraction": 0.25,
         "planner.rank_decay": 0.75,
         "planner.init_std": 1.0,
         "planner.std_ratio": 10.0,
         "model.members": 2,
-        "model.hidden": [64, 64] if small else [128, 128, 128],
+        "model.hidden": [128, 128, 128],
         "model.sample_noise": False,
-        "model.taper": 2500,
+        "model.taper": 10_000,
         "model.learning_rate": 3e-3,
-        "value.hidden": [64, 64] if small else [128, 128],
+        "value.hidden": [128, 128],
         "value.horizon": 5 if action_repeat == 1 else 3,
         "value.updates": float(min(action_repeat, 4)),
+        "value.pessimism": float(sizes.actions > _FEW_ACTIONS),
         "explore.warmup": 500,
-        "explore.correlation": 0.6,
-        "explore.bonus": 1.0 if small else 0.0,
+        "explore.episodes": 0 if small else 5,
+        "explore.correlation": 0.6 if small else 0.3,
+        "explore.bonus": 0.2 if small else 0.0,
         "explore.noise": 0.2,
         "eval.every": 10_000,
     }

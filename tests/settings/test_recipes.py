@@ -1,6 +1,7 @@
 """Which recipe an env gets, and what the one with a value of actions learns."""
 
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
@@ -16,6 +17,7 @@ import rlloop
 from rlloop import ReplayBuffer, train
 from rlloop.acting.explorer import Explorer
 from rlloop.assembly.build import build_learners
+from rlloop.assembly.values import KINDS
 from rlloop.data.sampler import Uniform
 from rlloop.learners.dynamics import DynamicsLearner
 from rlloop.run import logs
@@ -153,3 +155,32 @@ def test_with_no_bonus_the_warm_up_lasts_until_a_reward_differs(bonus, first_pla
 
     rlloop.learn(late, [*TINY, ACTIONS, f"explore.bonus={bonus}", "steps=80", "hydra.run.dir=run"])
     assert next(row["step"] for row in logs.read(Path("run")) if "planner/latency_ms" in row) in first_plan
+
+
+@pytest.mark.parametrize(("length", "warmup", "first_plan"), [(5, 20, 30), (17, 20, 70), (1000, 7, 80)])
+def test_the_warm_up_waits_for_episodes_up_to_ten_times_its_length(length, warmup, first_plan):
+    overrides = ["env.id=toys:Counting-v0", f"+env.kwargs.length={length}", f"explore.warmup={warmup}", "steps=90"]
+    call(train, *TINY, *overrides, "explore.episodes=4", "hydra.run.dir=run")
+    assert next(row["step"] for row in logs.read(Path("run")) if "planner/latency_ms" in row) == first_plan
+
+
+def test_a_users_own_warm_up_is_not_drawn_out():
+    assert [settings(LEGS, *given).explore.episodes for given in ([], ["explore.warmup=500"])] == [5, 0]
+
+
+@pytest.mark.parametrize(("pessimism", "can_end", "expected"), [(0, 0, 2), (0.5, 0, 1.5), (1, 0, 1), (0, 1, 1)])
+def test_pessimism_runs_from_the_critics_mean_to_the_lower_one(pessimism, can_end, expected):
+    parts = make_parts(ACTIONS, f"value.pessimism={pessimism}")
+    parts.model.can_end.fill_(can_end)
+    parts.value.tensors()["units"].copy_(torch.tensor([0.0, 1.0, -9.0, 9.0]))
+    assert parts.value.read(torch.tensor([3.0, 1.0]).view(2, 1, 1)) == expected
+
+
+def test_a_run_goes_on_as_it_began_when_the_recipe_has_changed(monkeypatch):
+    command = [*POINT, ACTIONS, "hydra.run.dir=run"]
+    call(train, *command, "steps=30")
+    call(train, *command, "hydra.run.dir=whole")
+    monkeypatch.setitem(KINDS, "action", replace(KINDS["action"], recipe=lambda *_: {"explore.noise": 0.5}))
+    with pytest.warns(UserWarning, match=r"as it began, with .*explore.noise=0.2"):
+        call(train, *command)
+    assert training_state("run") == training_state("whole")
