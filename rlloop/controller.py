@@ -82,7 +82,10 @@ class Controller:
     def imagine(self, obs: Any, actions: Any) -> Forecast:
         """The model's forecast from one observation under H actions, in the env's units."""
         codec, agent = self._parts.actions, self._agent
-        own = np.array(actions, np.float64)
+        try:
+            own = np.array(actions, np.float64)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"actions are not numbers in rows of one size: give H from {self.action_space}") from error
         if not own.ndim or not len(own) or own.size != len(own) * codec.width:
             raise UserError(f"actions has shape {own.shape}: give H actions from {self.action_space}")
         given = torch.tensor(codec.from_env(own)[None], dtype=torch.float32, device=agent.device)

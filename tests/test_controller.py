@@ -88,7 +88,13 @@ def test_imagine_follows_the_env(run):
     assert future.terminated.shape == (2, 3) and not future.terminated.any()
     np.testing.assert_allclose(future.observations, [expected] * 2, atol=0.05)
     np.testing.assert_allclose(future.rewards, [-np.abs(expected).sum(1)] * 2, atol=0.15)
-    for obs, actions in [([0, 0, 0], [[0, 0]]), ([0, np.nan], [[0, 0]]), (START, [[0, 2]]), (START, [0, 0, 0])]:
+    for obs, actions in [
+        ([0, 0, 0], [[0, 0]]),
+        ([0, np.nan], [[0, 0]]),
+        (START, [[0, 2]]),
+        (START, [0, 0, 0]),
+        (START, [[0, 0], [0]]),
+    ]:
         with pytest.raises(rlloop.UserError):
             controller.imagine(obs, actions)
 

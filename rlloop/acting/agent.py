@@ -143,7 +143,7 @@ class Agent:
                 raise UserError(f"{name} asks the objective for gradients: give its class `needs_gradients = True`")
             returns = objective(points.float())
             if points.requires_grad and torch.is_grad_enabled() and not returns.requires_grad:
-                raise UserError(f"{name} needs gradients, and your reward or dynamics gives none: use planner=cem")
+                raise UserError(f"{name} needs gradients, but these actions, reward and dynamics give none")
             return returns
 
         found = self.planner(checked, plan, rng, proposals)

@@ -55,4 +55,4 @@ class Checked:
             raise UserError(f"{what} returned a {type(result).__name__}: it must return a tensor")
         if result.shape != (count, *self.columns) and (self.columns or result.shape != (count, 1)):
             raise UserError(f"{what} returned shape {tuple(result.shape)}: it must be {(count, *self.columns)}")
-        return result
+        return result if any(x.requires_grad for x in rows) else result.detach()  # it may have weights of its own

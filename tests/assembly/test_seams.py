@@ -183,7 +183,7 @@ def test_a_users_gradient_planner_steers_a_loaded_run(tmp_path):
         assert action[0] < -0.5 and action[1] > 0.5
     with pytest.raises(rlloop.UserError, match="needs_gradients = True"):
         rlloop.load(tmp_path, overrides=["planner._target_=toys.Undeclared"])
-    with pytest.raises(rlloop.UserError, match="gives none"):
+    with pytest.raises(rlloop.UserError, match="give none"):
         rlloop.load(tmp_path, overrides=["planner=gradient", "value=none", "reward=toys.always"])
 
 
@@ -208,3 +208,11 @@ def test_a_users_function_may_work_in_place():
     parts = make_parts("reward=toys.near_corner")
     parts.agent.imagination.goal.reward.function = reward
     assert (parts.agent.imagination.unroll(torch.ones(1, 3), torch.zeros(1, 1, 2, 2), None).states == 1).all()
+
+
+def test_a_users_function_may_be_a_network(monkeypatch, tmp_path):
+    judge = torch.nn.Linear(2, 1)
+    monkeypatch.setattr(toys, "judged", lambda obs, action, next_obs: judge(next_obs), raising=False)
+    controller = learn("Point-v0", tmp_path, "reward=toys.judged", "planner=gradient")
+    future = controller.imagine([0, 0], [[0, 0]])
+    np.testing.assert_allclose(future.rewards, judge(torch.tensor(future.observations)).detach()[..., 0], atol=1e-6)
