@@ -7,6 +7,7 @@ import argparse
 import json
 import shutil
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
 from pathlib import Path
@@ -133,13 +134,14 @@ def run(suite: str, name: str, seed: int) -> dict[str, Any]:
     if suite == "units" and name in SCALES:
         result["curve"] = [[*point[:2], point[2] / SCALES[name] - 200 * Rescaled.OFFSET] for point in result["curve"]]
     extra = baselines(name) if suite == "own_envs" else {}
-    return {"name": name, "seed": seed} | result | {"peak_mb": peak_mb()} | extra
+    return {"name": name, "seed": seed} | result | {"cpu_seconds": time.process_time(), "peak_mb": peak_mb()} | extra
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=100, help="at most this many of each trial")
     parser.add_argument("--again", action="store_true", help="first discard the suites' results and runs")
     args = parser.parse_args()
     for suite in args.suites if args.again else ():
@@ -152,7 +154,7 @@ def main() -> None:
             pool.submit(run, suite, name, seed): (suite, name, seed)
             for suite in args.suites
             for name, trial in SUITES[suite].items()
-            for seed in range(trial.seeds)
+            for seed in range(min(trial.seeds, args.seeds))
             if not any((row["name"], row["seed"]) == (name, seed) for row in rows[suite])
         }
         for job in as_completed(jobs):

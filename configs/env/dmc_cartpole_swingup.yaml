@@ -4,3 +4,4 @@ steps: 50_000
 model: {hidden: [64, 64], taper: 2500}
 value: {hidden: [64, 64], pessimism: 1}
 explore: {bonus: 1.0}
+planner: {horizon: 10}

@@ -56,7 +56,7 @@ def action_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
     small = sum(sizes) <= _SMALL
     return {
         "discount": round(0.99**action_repeat, 4),
-        "planner.horizon": 10 if small else 5,
+        "planner.horizon": 20 if small else 5,
         "planner.elite_fraction": 0.25,
         "planner.rank_decay": 0.75,
         "planner.init_std": 1.0,
