@@ -3,7 +3,7 @@
 defaults:
   - _self_
   - planner: cem
-  - value: learned
+  - value: auto
   - env: pendulum
   - override hydra/job_logging: none
 
@@ -17,6 +17,7 @@ discount: auto
 terminal_reward: 0.0
 reward: null
 termination: null
+move_cost: 0.0
 dataset: null
 resume: null
 
@@ -28,15 +29,35 @@ env:
   action_low: null
   action_high: null
 
+signals:
+  outputs: []
+  setpoints: []
+  disturbances: []
+  actions: []
+  time: null
+  reward: null
+  episode: null
+  terminated: null
+
+limits:
+  low: null
+  high: null
+  function: null
+  move: null
+  risk: 0.05
+
 planner:
   horizon: auto
-  population: 32
-  iterations: 2
+  population: auto
+  iterations: auto
+  knots: auto
   force_offsets: auto
 
 model:
   network: null
   kwargs: {}
+  history: auto
+  linear: auto
   members: auto
   hidden: auto
   particles: 1
@@ -70,9 +91,9 @@ explore:
   noise: auto
 
 offline:
-  updates: 5000
-  holdout: 0.1
-  penalty: 1.0
+  updates: auto
+  holdout: auto
+  penalty: auto
 
 buffer:
   capacity: 1_000_000

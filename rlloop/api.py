@@ -76,6 +76,7 @@ def load(path: str | Path, device: str = "cpu", overrides: Overrides = (), trust
         parts = build_fastest(config, observation_space, action_space)
         restore(parts.tensors(), contents["weights"])
     assert parts.model is not None
+    parts.sample_time = contents.get("sample_time")
     controller = Controller(parts, path if path.is_dir() else path.parent, contents["offline"])
     controller._rehearse(parts.model.decode(parts.model.inputs.mean).cpu().numpy())
     return controller
@@ -93,9 +94,9 @@ def mpc(
     given = _with_defaults(listed(overrides), _MPC)
     tree, path = compose(given)
     config = parse_config(resolve(tree, given, path)[0])
-    if config.value.learned or config.backend == "fused" or config.model.network:
+    if config.value.learned or config.backend == "fused" or config.model.network or config.model.history > 1:
         raise UserError(
-            "value=learned, model.network and backend=fused need a learned model: leave them out with known dynamics"
+            "value=learned, model.network, model.history and backend=fused need a learned model: leave them out"
         )
     with computing(config.threads):
         spaces = (observation_space, action_space)
@@ -114,7 +115,7 @@ def _refuse_changes(config: Config, saved: dict[str, Any], keys: list[str]) -> N
     old, new = dotted(saved), dotted(config.plain())
     for key in keys:
         free = key in ("model.network", "model.sample_noise") or (key == "value.kind" and old[key] == new[key])
-        if under(key, ("model", "env", "value.hidden", "value.kind")) and not free:
+        if under(key, ("model", "env", "signals", "value.hidden", "value.kind")) and not free:
             raise UserError(f"{key} cannot change at load time: the weights were learned with the saved setting")
 
 
@@ -122,7 +123,7 @@ def _refuse_code(config: Config, keys: list[str], path: Path) -> None:
     """Code that an override names is the caller's own choice."""
     planner = None if config.planner._target_ in NAMES else config.planner._target_
     named = {"reward": config.reward, "termination": config.termination, "model.network": config.model.network}
-    for key, source in (named | {"planner": planner}).items():
+    for key, source in (named | {"limits.function": config.limits.function, "planner": planner}).items():
         if source is not None and key not in keys and f"{key}._target_" not in keys:
             raise UserError(
                 f"{path} names the {key} {source}, and importing it runs code: pass trust=True if you trust it"

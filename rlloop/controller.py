@@ -1,5 +1,7 @@
 """The user's handle on an agent."""
 
+import warnings
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +13,6 @@ from gymnasium import Space
 from rlloop.acting.agent import Decision
 from rlloop.assembly.parts import Parts
 from rlloop.envs.spaces import flatten, is_batch
-from rlloop.protocols import encode
 from rlloop.run import checkpoint, folder
 from rlloop.support.errors import UserError
 from rlloop.support.machine import computing
@@ -43,6 +44,8 @@ class Controller:
         self.action_repeat: int = parts.config.env.action_repeat
         self.observation_space: Space = parts.observation_space
         self.action_space: Space = parts.actions.space
+        self.sample_time: float | None = parts.sample_time
+        self._warned = False
         self.reset()
 
     @property
@@ -55,11 +58,18 @@ class Controller:
         with self._computing():
             self._last, self._decisions = self._agent.start(1), 0
 
-    def act(self, obs: Any) -> Any:
-        """One decision, to be held for `action_repeat` env steps."""
-        first, seed = np.array([self._decisions == 0]), self._seed(self._decisions)
+    def act(self, obs: Any, previous_action: Any = None) -> Any:
+        """One decision, to be held for `action_repeat` env steps.
+
+        `previous_action` is what was really applied since the last call, if not what that gave. Just after `reset`,
+        it is where the actuator stands.
+        """
+        self._need_reward()
+        first, seed, last = np.array([self._decisions == 0]), self._seed(self._decisions), self._last
+        if previous_action is not None:
+            last = last._replace(action=self._actions([previous_action], "previous_action"))
         with self._computing():
-            self._last = self._agent.act(self._one(obs), first, self._last, seed, self._optimism)
+            self._last = self._agent.act(self._one(obs), first, last, seed, self._optimism)
         self._decisions += 1
         return self._parts.actions.to_env(self._last.action[0])
 
@@ -67,6 +77,8 @@ class Controller:
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
     ) -> tuple[np.ndarray, Any]:
         """As in Stable-Baselines3: call it at every env step, and pass `state` back. It holds repeated actions."""
+        self._need_reward()
+        observation = self._in_order(observation)
         obs = self._flat(observation)
         with self._computing():
             last, ages = state or _State(self._agent.start(len(obs)), np.zeros(len(obs), int))
@@ -79,21 +91,20 @@ class Controller:
         batch = np.array([self._parts.actions.to_env(row) for row in last.action], self.action_space.dtype)
         return batch if is_batch(self.observation_space, observation) else batch[0], _State(last, ages + 1)
 
-    def imagine(self, obs: Any, actions: Any) -> Forecast:
-        """The model's forecast from one observation under H actions, in the env's units."""
-        codec, agent = self._parts.actions, self._agent
-        try:
-            own = np.array(actions, np.float64)
-        except (TypeError, ValueError) as error:
-            raise UserError(f"actions are not numbers in rows of one size: give H from {self.action_space}") from error
-        if not own.ndim or not len(own) or own.size != len(own) * codec.width:
-            raise UserError(f"actions has shape {own.shape}: give H actions from {self.action_space}")
-        given = torch.tensor(codec.from_env(own)[None], dtype=torch.float32, device=agent.device)
-        if not codec.allows(given).all():
+    def imagine(self, obs: Any, actions: Any, past: tuple[Any, Any] | None = None) -> Forecast:
+        """The model's forecast from one observation under H actions, in the env's units.
+
+        `past` is the T readings before `obs`, oldest first, and the action after each.
+        """
+        agent, given = self._agent, torch.from_numpy(self._actions(actions, "actions")).to(self._agent.device)
+        if not self._parts.actions.allows(given).all():
             raise UserError(f"some of the actions lie outside {self.action_space}")
+        if past is None and agent.model.history > 1 and not self._warned:
+            self._warned = True
+            warnings.warn("this model has memory, and without past= the plant is taken to be at rest", stacklevel=2)
         with agent.turn.lock, self._computing(), torch.no_grad():
-            _, z = encode(agent.model, torch.tensor(self._one(obs), device=agent.device), codec.width)
-            seen, rewards, ended = (column[:, 0].cpu().numpy() for column in agent.imagination.forecast(z, given))
+            z = agent.model.recall(torch.tensor(self._one(obs), device=agent.device), self._past(past))
+            seen, rewards, ended = (x[:, 0].cpu().numpy() for x in agent.imagination.forecast(z, given[None]))
         return Forecast(seen[:, 1:].copy(), rewards.copy(), ended.copy())
 
     def save(self, path: str | Path) -> None:
@@ -116,8 +127,50 @@ class Controller:
         with self._computing():
             self._parts.rehearse(obs[None], self._optimism)
 
+    def _need_reward(self) -> None:
+        config = self._parts.config
+        if config.from_table and not (
+            self._agent.imagination.goal.reward or config.signals.reward or not self._offline
+        ):
+            raise UserError("this run is a model only: to act, it needs reward=, signals.reward or signals.setpoints")
+
+    def _actions(self, actions: Any, name: str) -> np.ndarray:
+        """Some of the env's actions -> [H,V]"""
+        try:
+            own = np.array(actions, np.float64)
+            rows = self._parts.actions.from_env(own).astype(np.float32)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{name} does not fit the shape of {self.action_space}") from error
+        if not len(rows) or not np.isfinite(rows).all():
+            raise UserError(f"{name} is empty, or holds NaN or infinity")
+        return rows
+
+    def _past(self, past: tuple[Any, Any] | None) -> torch.Tensor | None:
+        """-> [1,history-1,O+V], newest first"""
+        lags = self._agent.model.history - 1
+        if past is None or not lags or not len(past[1]):
+            return None
+        actions = self._actions(past[1], "past")
+        readings = (
+            self._flat(past[0]) if isinstance(past[0], Mapping) else np.concatenate(list(map(self._one, past[0])))
+        )
+        if len(readings) != len(actions):
+            raise UserError(f"past has {len(readings)} readings and {len(actions)} actions: give one after each")
+        table = np.full((1, lags, readings.shape[1] + actions.shape[1]), np.nan, np.float32)
+        table[0, : len(actions)] = np.concatenate([readings, actions], 1)[::-1][:lags]
+        return torch.from_numpy(table).to(self._agent.device)
+
+    def _in_order(self, obs: Any) -> Any:
+        """A table's signals may come by name."""
+        names = self._parts.config.signals.observed
+        if not (isinstance(obs, Mapping) and self._parts.config.from_table) or self.observation_space.shape is None:
+            return obs
+        if missing := [name for name in names if name not in obs]:
+            raise UserError(f"the observation has no {missing[0]}: it needs {', '.join(names)}")
+        return np.stack([obs[name] for name in names], -1)
+
     def _flat(self, obs: Any) -> np.ndarray:
-        flat = flatten(self.observation_space, obs)
+        flat = flatten(self.observation_space, self._in_order(obs))
         if not np.isfinite(flat).all():
             raise UserError("the observation holds NaN or infinity")
         return flat

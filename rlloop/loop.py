@@ -48,6 +48,7 @@ class Loop:
     eval_every: int
     save_every: int
     shares_env: bool = False  # whether evaluation steps the training env
+    has_limits: bool = False
     quitting: QuittingWatch | None = None
     callback: Callback | None = None
     _stopped: bool = False
@@ -84,7 +85,7 @@ class Loop:
             obs, first = collector.observe()
             warming_up = self._warming_up(collector)
             began = time.perf_counter()
-            decision = self.explorer.choose(obs, first, warming_up)
+            decision = self.explorer.choose(obs, first, warming_up, self.has_limits and self.schedule.rounds > 0)
             latency = time.perf_counter() - began
             ended = collector.step(decision.action)
         self.explorer.commit(decision)

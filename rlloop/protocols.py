@@ -55,18 +55,23 @@ class Steps(NamedTuple):
     dones: Tensor  # [*,1] terminated, never truncated
     known: Tensor  # [*,1] false at a logged end whose next observation was not kept
     mask: Tensor  # [*,1] false where a window has run out, and repeats its last step
+    past: Tensor | None = None  # [*,history-1,O+V] earlier readings and actions, newest first; NaN before the first
 
 
 class Model(Protocol):
     """Only the model knows what its states mean. All else reaches them through `observe` and `decode`."""
 
     members: int
+    history: int  # decisions that a state is made from
 
     def initial(self, batch: int) -> Tensor:
         """The carry[B,C], which holds what the model remembers, before any observation."""
 
     def observe(self, carry: Tensor, obs: Tensor, previous_action: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
         """obs[B,O] and the action[B,V] before it, or NaN -> the next carry and z[B,Z]. Where first[B], it forgets."""
+
+    def recall(self, obs: Tensor, past: Tensor | None) -> Tensor:
+        """obs[M,O] and its past, as in `Steps` -> z[M,Z], all at once."""
 
     def step(self, z: Tensor, action: Tensor, noise: Tensor | None) -> Prediction:
         """z[E,M,Z], action[E,M,A], standard normal noise[E,M,Z] or None for the mean."""
@@ -109,6 +114,9 @@ class Sampler(Protocol):
 
     def windows(self, starts: Tensor, length: int) -> Steps: ...
 
+    def stretches(self, count: int, length: int) -> Steps:
+        """Up to `count` evenly spread windows, which keep to these rows."""
+
     def pieces(self, size: int) -> Iterator[Steps]:
         """Every row once."""
 
@@ -134,7 +142,7 @@ class Rollout(Protocol):
 
 class Imagines(Protocol):
     def unroll(self, z: Tensor, actions: Tensor, rng: Generator | None, follow_prior: bool = False) -> Trajectories:
-        """A rollout that draws its own noise, and is paid and ended as the user's functions say."""
+        """A rollout that draws its own noise, and is paid and ended as the user's settings say."""
 
 
 class Objective(Protocol):
@@ -166,7 +174,7 @@ class Accelerator(Protocol):
     fixed_batch: bool  # whether each new batch size is costly
 
     def supports(self, model: Model, planner: Planner, functions: bool) -> bool:
-        """`functions` is whether the user gave a reward or a termination."""
+        """`functions` is whether the goal has any function or limit of the user's."""
 
     def network(self, reference: Any) -> Any: ...
 
@@ -175,9 +183,3 @@ class Accelerator(Protocol):
     def rollout(self, model: Any, actions: Any, value: Any) -> Rollout: ...
 
     def compile(self, function: Function, mutated: Iterable[Tensor]) -> Function: ...
-
-
-def encode(model: Model, obs: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """obs[M,O] with no past, where actions are `width` wide -> the carry and z[M,Z]."""
-    unknown = obs.new_full((1, 1), float("nan")).expand(len(obs), width)
-    return model.observe(model.initial(len(obs)), obs, unknown, unknown[:, 0].isnan())

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
+from rlloop.acting.moves import Knots, RateLimit
 from rlloop.imagine.imagination import Imagination
 from rlloop.models.value import Value, pushes
 from rlloop.protocols import Accelerator, Objective, Planner, Score
@@ -25,6 +26,10 @@ class Decision(NamedTuple):
     carry: Tensor  # [B,C] the model's memory
     stats: dict[str, np.ndarray]  # each [B]
 
+    def forgetting(self, first: np.ndarray) -> "Decision":
+        """No action is known to come before an episode's first."""
+        return self._replace(action=np.where(first[:, None], np.float32("nan"), self.action)) if first.any() else self
+
 
 class Agent:
     """Receding-horizon control. It keeps no state between decisions."""
@@ -39,8 +44,11 @@ class Agent:
         horizon: int,
         proposals: int = 0,
         offsets: bool = False,
+        knots: Knots | None = None,
+        rate: RateLimit | None = None,
     ) -> None:
-        """With `offsets`, the planner's points are added to the prior's."""
+        """With `offsets`, the planner's points are added to the prior's. With `knots`, they are moves."""
+        self._knots, self.rate = knots, rate
         self.imagination, self.objective, self.value, self.planner = imagination, objective, value, planner
         self.model, self.actions, self.device = imagination.model, imagination.actions, imagination.actions.device
         self._horizon, self._proposals, self._offsets = horizon, proposals, offsets
@@ -57,7 +65,7 @@ class Agent:
     def act(
         self, obs: np.ndarray, first: np.ndarray, last: Decision, seed: int, optimism: float = 0.0, quiet: bool = False
     ) -> Decision:
-        """obs[B,O]; first[B] is true where an episode starts, and that row forgets `last`."""
+        """obs[B,O]; first[B] is true where an episode starts, and there only `last.action` is remembered."""
         inputs, width = _packed(obs, first, last), self.actions.width
         # Leaving inference mode also turns gradients on.
         with self.turn.lock, torch.inference_mode(not self._gradients):
@@ -75,7 +83,7 @@ class Agent:
     ) -> Decision:
         """As `act` where due[B]; the other rows keep `last`."""
         rows = np.arange(len(due)) if self._fixed_batch else due.nonzero()[0]
-        some = Decision(last.action[rows], last.plan[rows], last.carry[rows], {})
+        some = Decision(last.action[rows], last.plan[rows], last.carry[rows], {}).forgetting(first[rows])
         made, kept = self.act(obs[rows], first[rows], some, seed, optimism), due[rows]
         action, plan, carry = last.action.copy(), last.plan.clone(), last.carry.clone()
         action[due], plan[due], carry[due] = made.action[kept], made.plan[kept], made.carry[kept]
@@ -85,6 +93,13 @@ class Agent:
         """The next carry, for a step whose action something else chooses."""
         return self._observe(_packed(obs, first, last), last.carry)[0]
 
+    def breaches(self, obs: np.ndarray, first: np.ndarray, last: Decision, action: np.ndarray) -> np.ndarray:
+        """[B]: whether holding action[B,V] for the horizon is expected to break a limit."""
+        z = self._observe(_packed(obs, first, last), last.carry)[1]
+        points = self.actions.encode(torch.tensor(action, device=self.device))
+        paths = self.imagination.unroll(z, points[:, None, None].expand(-1, 1, self._horizon, -1), None)
+        return (self.objective(paths) < self.objective.returns(paths))[:, 0].cpu().numpy()
+
     def decide(
         self, inputs: Tensor, plan: Tensor, carry: Tensor, rng: Generator, optimism: float
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -92,26 +107,27 @@ class Agent:
 
         Nothing here reads a tensor on the host, so a CUDA graph can hold all of it.
         """
-        carry, z, first = self._observe(inputs, carry)
+        carry, z, previous, first = self._observe(inputs, carry)
         plan = torch.where(first.view(-1, *[1] * (plan.ndim - 1)), self.planner.init(len(z)), plan)
-        search = self._search_offsets if self._offsets else self._search_actions
-        point, plan, stats = search(z, plan.detach() if self._gradients else plan, rng, optimism)
+        search = self._search_offsets if self._offsets else self._search_moves if self._knots else self._search_actions
+        point, plan, stats = search(z, previous, plan.detach() if self._gradients else plan, rng, optimism)
         action = self.actions.decode(self.actions.break_ties(point.float().nan_to_num(0.0).clamp(-1, 1), rng))
+        action = self.rate.applied(action, previous) if self.rate else action
         self._stat_names = list(stats)
         outputs = torch.column_stack([action, *stats.values()]).float()
         return (outputs.detach(), plan.detach(), carry) if self._gradients else (outputs, plan, carry)
 
-    def _observe(self, inputs: Tensor, carry: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _observe(self, inputs: Tensor, carry: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         width = self.actions.width
         obs, previous, flag = inputs.to(self.device).split_with_sizes([inputs.shape[1] - width - 1, width, 1], 1)
         first = flag.view(-1) > 0
-        return *self.model.observe(carry, obs, previous, first), first
+        return *self.model.observe(carry, obs, previous, first), previous, first
 
-    def _search_actions(self, z: Tensor, plan: Tensor, rng: Generator, optimism: float) -> Found:
+    def _search_actions(self, z: Tensor, previous: Tensor, plan: Tensor, rng: Generator, optimism: float) -> Found:
         value, proposals = self.value, self._propose(z, rng)
 
         def objective(candidates: Tensor) -> Tensor:
-            returns = self.objective(self.imagination.unroll(z, candidates, rng), optimism, capped=True)
+            returns = self._score(z, previous, candidates, rng, optimism)
             if proposals is None or value is None:
                 return returns
             # Ties go to the prior. Where every safe plan scores the same, a free search drifts to the edge.
@@ -119,18 +135,34 @@ class Agent:
 
         return self._search(objective, plan, rng, proposals)
 
-    def _search_offsets(self, z: Tensor, plan: Tensor, rng: Generator, optimism: float) -> Found:
+    def _search_offsets(self, z: Tensor, previous: Tensor, plan: Tensor, rng: Generator, optimism: float) -> Found:
         """The planner's actions are added to the prior's, which steers each rollout back from a bad step."""
         value = self.value
         assert value is not None
 
         def objective(offsets: Tensor) -> Tensor:
-            returns = self.objective(self.imagination.unroll(z, offsets, rng, follow_prior=True), optimism)
+            returns = self.objective(self.imagination.unroll(z, offsets, rng, True, previous), optimism)
             return returns.addcmul(offsets.square().mean((2, 3)), value.scale, value=-_TIE)
 
         prior_alone = z.new_zeros(len(z), 1, self._horizon, self.actions.size)
         offset, plan, stats = self._search(objective, plan, rng, prior_alone)
         return value.act(z) + offset, plan, stats
+
+    def _search_moves(self, z: Tensor, previous: Tensor, plan: Tensor, rng: Generator, optimism: float) -> Found:
+        """Each search starts from holding still, since the last one's knots have passed."""
+        knots, start = self._knots, self.actions.encode(previous).nan_to_num(0.0).clamp(-1, 1)
+        assert knots is not None
+
+        def objective(moves: Tensor) -> Tensor:
+            return self._score(z, previous, knots.spread(moves, start), rng, optimism)
+
+        still = z.new_zeros(len(z), 1, knots.count, self.actions.size)
+        move, plan, stats = self._search(objective, self.planner.init(len(z)), rng, still)
+        return knots.spread(torch.cat([move[:, None, None], still[:, :, 1:]], 2), start)[:, 0, 0], plan, stats
+
+    def _score(self, z: Tensor, previous: Tensor, points: Tensor, rng: Generator, optimism: float) -> Tensor:
+        points = self.rate.planned(points, previous) if self.rate else points
+        return self.objective(self.imagination.unroll(z, points, rng, previous=previous), optimism, capped=True)
 
     def _search(self, objective: Score, plan: Tensor, rng: Generator, proposals: Tensor | None) -> Found:
         """Holds the planner to its side of the seam, where a wrong shape could broadcast into nonsense."""

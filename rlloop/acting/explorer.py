@@ -32,17 +32,22 @@ class Explorer:
         self._noise = self._next_noise = torch.zeros(num_envs, agent.actions.size, dtype=torch.float32)
         self._decisions = 0
 
-    def choose(self, obs: np.ndarray, first: np.ndarray, warming_up: bool) -> Decision:
-        """obs[B,O], first[B]. Nothing changes until `commit`, so a step that fails can be taken again."""
-        seed = derive_seed(self._seed, "act", self._decisions)
-        if not warming_up:
-            decision = self._agent.act(obs, first, self._last, seed, self.bonus)
-            return decision._replace(action=self._shaken(decision.action, seed)) if self._std else decision
-        fresh = torch.empty_like(self._noise).normal_(generator=torch.Generator().manual_seed(seed))
-        moved = self._correlation * self._noise + math.sqrt(1 - self._correlation**2) * fresh
-        self._next_noise = torch.where(torch.from_numpy(first)[:, None], fresh, moved)
-        action = self._actions.decode(self._next_noise).numpy()
-        return Decision(action, self._last.plan, self._agent.watch(obs, first, self._last), {})
+    def choose(self, obs: np.ndarray, first: np.ndarray, warming_up: bool, guarded: bool = False) -> Decision:
+        """obs[B,O], first[B]. Nothing changes until `commit`, so a step that fails can be taken again.
+
+        If `guarded`, a random action that is expected to break a limit gives way to the planner's.
+        """
+        agent, last, seed = self._agent, self._last.forgetting(first), derive_seed(self._seed, "act", self._decisions)
+        planned = None if warming_up else agent.act(obs, first, last, seed, self.bonus)
+        if planned is not None and not self._std:
+            return planned
+        action = self._wandered(first, seed) if planned is None else self._shaken(planned.action, seed)
+        if agent.rate:
+            action = agent.rate.applied(torch.from_numpy(action), torch.tensor(last.action)).numpy()
+        if guarded and (unsafe := agent.breaches(obs, first, last, action)).any():
+            planned = planned or agent.act(obs, first, last, seed)
+            action = np.where(unsafe[:, None], planned.action, action)
+        return (planned or Decision(action, last.plan, agent.watch(obs, first, last), {}))._replace(action=action)
 
     @property
     def aimless(self) -> bool:
@@ -65,6 +70,12 @@ class Explorer:
         self._last = Decision(np.asarray(state.get("action", self._last.action)), plan, carry, {})
         self._noise = self._next_noise = state["noise"]
         self._decisions = state["decisions"]
+
+    def _wandered(self, first: np.ndarray, seed: int) -> np.ndarray:
+        fresh = torch.empty_like(self._noise).normal_(generator=torch.Generator().manual_seed(seed))
+        moved = self._correlation * self._noise + math.sqrt(1 - self._correlation**2) * fresh
+        self._next_noise = torch.where(torch.from_numpy(first)[:, None], fresh, moved)
+        return self._actions.decode(self._next_noise).numpy()
 
     def _shaken(self, action: np.ndarray, seed: int) -> np.ndarray:
         """action[B,V] plus noise on the planner's scale."""

@@ -23,7 +23,8 @@ def build_fastest(config: Config, observation_space: Space, action_space: Space,
     spaces, strict = (observation_space, action_space), config.backend == "fused"
     parts = build(config, *spaces, accelerators(config), batch=batch)
     if strict and isinstance(parts.accelerator, Reference):
-        cause = "model.network has no fast path" if config.model.network else "rlloop.fast is not installed"
+        slow = "model.network" if config.model.network else "model.linear" if config.model.linear else None
+        cause = f"{slow} has no fast path" if slow else "rlloop.fast is not installed"
         raise UserError(f"backend=fused, but {cause}: use backend=auto")
     if parts.accelerator.fixed_batch:
         try:

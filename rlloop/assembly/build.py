@@ -7,11 +7,13 @@ from gymnasium import Space
 from torch import Generator, Tensor
 
 from rlloop.acting.agent import Agent
+from rlloop.acting.moves import Knots
+from rlloop.assembly import plants
 from rlloop.assembly.parts import Parts
 from rlloop.assembly.sizes import check_agent
 from rlloop.assembly.user_code import Checked, make_network, make_planner
 from rlloop.assembly.values import kind_of
-from rlloop.envs.actions import make_actions
+from rlloop.envs.actions import Actions, BoxActions, make_actions
 from rlloop.envs.spaces import observation_size
 from rlloop.imagine.goal import Goal
 from rlloop.imagine.imagination import Imagination
@@ -19,13 +21,17 @@ from rlloop.imagine.objective import ExpectedReturn
 from rlloop.imagine.rollout import ReferenceRollout
 from rlloop.learners.dynamics import DynamicsLearner
 from rlloop.learners.experience import Experience
+from rlloop.learners.plant import PlantLearner
 from rlloop.learners.spikes import Spikes
 from rlloop.learners.trainer import AutogradTrainer
 from rlloop.models.ensemble import Ensemble, Heads
 from rlloop.models.known import KnownDynamics
 from rlloop.models.mlp import MLP
+from rlloop.models.modules import Modules
+from rlloop.models.plant import Layout, Plant
 from rlloop.protocols import Accelerator, Function, Learner, Model, Network, Planner
 from rlloop.settings.config import Config
+from rlloop.support.errors import UserError
 from rlloop.support.imports import locate
 from rlloop.support.machine import find_device
 from rlloop.support.seeding import derive_seed
@@ -63,54 +69,83 @@ def build(
     """On the first accelerator that supports the parts, or the reference. `batch` is the most envs at once."""
     device, kind = device or find_device(config.device), kind_of(config)
     observed, actions = observation_size(observation_space), make_actions(action_space, device)
-    check_agent(config, observed, actions.size, batch, device)
-    planner = make_planner(config.planner, actions.size, device)
-    functions = (_function(config.reward, reward, "reward"), _function(config.termination, termination, "termination"))
-    goal = Goal(config.discount, config.terminal_reward, *functions)
+    layout = plants.layout_of(config, observation_space, actions.size) if config.model.linear else None
+    check_agent(config, sum(layout.sizes) if layout else observed, actions.size, batch, device)
+    goal, rate = _goal(config, actions, reward, termination), plants.rate_limit(config, actions)
+    offsets, knots = _search_space(config, actions)
+    planner = make_planner(config.planner, actions.size, device, knots.count if knots else config.planner.horizon)
 
     rng = Generator().manual_seed(derive_seed(config.seed, "weights"))
-    ensemble = None if dynamics else _ensemble(config, observed, actions.size, device, rng)
+    ensemble = None if dynamics else _ensemble(config, observed, layout, actions, goal, rng)
     model: Model = ensemble or KnownDynamics(Checked(dynamics, "dynamics", (observed,)), actions)  # type: ignore[arg-type]
+    limits = plants.state_limits(config, model, actions, observed)
     options: list[Accelerator] = [*accelerators, Reference()]
-    accelerator = next(option for option in options if option.supports(model, planner, goal.has_functions))
+    functions = goal.has_functions or limits is not None or rate is not None
+    accelerator = next(option for option in options if option.supports(model, planner, functions))
     value = None
     if ensemble is not None:
         ensemble.net = accelerator.network(ensemble.net)
         if config.value.learned:
-            value = kind.value(
-                ensemble, actions.size, config.value.hidden, rng, accelerator.network, config.value.pessimism
-            )
+            settings = (config.value.hidden, rng, accelerator.network, config.value.pessimism)
+            value = kind.value(ensemble, actions.size, *settings)
 
     rollouts = (accelerator.rollout(model, actions, value), ReferenceRollout(model, actions, value))
     noisy = config.model.sample_noise and ensemble is not None
     imagination = Imagination(model, actions, goal, *rollouts, config.model.particles, noisy)
-    objective = ExpectedReturn(goal, value)
+    objective = ExpectedReturn(goal, value, breaches=[limits] if limits else [])
     if ensemble is not None and ensemble.members > 1:
         objective.disagreement = ensemble.disagreement
     if goal.termination is not None and goal.terminal_reward <= 0:  # an end that pays is a goal, not a danger
-        objective.breach = imagination.stranded
-    accepted = config.planner.force_offsets or getattr(planner, "accepts_offsets", False)
-    search = (config.planner.horizon, config.value.proposals, kind.leads and accepted) if value else (1, 0, False)
+        objective.breaches.append(imagination.stranded)
+    search = (config.planner.horizon, config.value.proposals if value else 0, offsets, knots, rate)
     agent = Agent(imagination, objective, value, planner, accelerator, *search)
     return Parts(config, observation_space, actions, agent, ensemble, value, accelerator)
 
 
 def build_learners(parts: Parts) -> tuple[DynamicsLearner, Learner | None]:
-    assert parts.model is not None
-    m, kind = parts.config.model, kind_of(parts.config)
-    experience = Experience(
-        parts.model, parts.actions, parts.agent.imagination.goal.real, observation_size(parts.observation_space)
-    )
-    settings = (m.batch_size, m.learning_rate, m.weight_decay, Spikes(parts.model) if kind.leads else None)
+    model, imagination, m, kind = parts.model, parts.agent.imagination, parts.config.model, kind_of(parts.config)
+    assert model is not None
+    experience = Experience(model, parts.actions, imagination.goal.real, model.state_size)
+    settings = (experience, parts.accelerator, m.batch_size, m.learning_rate, m.weight_decay)
     value = kind.learner(parts.value, experience, parts) if parts.value else None
-    return DynamicsLearner(parts.model, experience, parts.accelerator, *settings), value
+    if isinstance(model, Plant):
+        return PlantLearner(model, imagination, parts.config.planner.horizon, *settings), value
+    return DynamicsLearner(model, *settings, Spikes(model) if kind.leads else None), value
 
 
-def _ensemble(config: Config, observed: int, action_size: int, device: torch.device, rng: Generator) -> Ensemble:
-    model, n_in, n_out = config.model, observed + action_size, Heads(observed).outputs
+def _goal(config: Config, actions: Actions, reward: UserFunction | None, termination: UserFunction | None) -> Goal:
+    goal = Goal(config.discount, config.terminal_reward)
+    goal.reward = _function(config.reward, reward, "reward") or plants.tracking_reward(config)
+    goal.termination = _function(config.termination, termination, "termination")
+    if any(cost := plants.per_action(config.move_cost, actions, "move_cost")):
+        goal.move_cost = torch.tensor(cost, dtype=torch.float32, device=actions.device)
+    return goal
+
+
+def _search_space(config: Config, actions: Actions) -> tuple[bool, Knots | None]:
+    """Whether the planner searches offsets to the prior; or else its knots, if it searches moves."""
+    planner = config.planner
+    accepts = getattr(locate(planner._target_, "planner._target_"), "accepts_offsets", False)
+    # The prior acts inside the rollout, where no limit on moves reaches it.
+    if config.value.learned and kind_of(config).leads and config.limits.move is None:
+        return accepts or planner.force_offsets, None
+    if planner.knots and not isinstance(actions, BoxActions):
+        raise UserError("planner.knots needs Box actions: set it to 0")
+    count = min(planner.knots, planner.horizon) if accepts else 0
+    return False, Knots(count, planner.horizon, actions.device) if count else None
+
+
+def _ensemble(
+    config: Config, observed: int, layout: Layout | None, actions: Actions, goal: Goal, rng: Generator
+) -> Ensemble:
+    model, device = config.model, actions.device
+    n_in, n_out = (sum(layout.sizes) if layout else observed) + actions.size, Heads(observed).outputs
+    net: MLP | Modules
     if model.network is not None:
-        return Ensemble(observed, make_network(model, n_in, n_out, device, rng.initial_seed()))
-    return Ensemble(observed, MLP.random(model.members, [n_in, *model.hidden, n_out], device, rng))
+        net = make_network(model, n_in, n_out, device, rng.initial_seed())
+    else:
+        net = MLP.random(model.members, [n_in, *model.hidden, n_out], device, rng)
+    return Plant(layout, actions, net, goal.reward is None) if layout else Ensemble(observed, net)
 
 
 def _function(path: str | None, given: UserFunction | None, key: str) -> UserFunction | None:

@@ -1,5 +1,6 @@
 """What a run learns from, beyond what its config says: an env that Python made, and a dataset's contents."""
 
+import os
 import warnings
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,11 @@ class Origin:
     def record(self) -> dict[str, str | None]:
         if self.dataset is None:
             return {"env": self._env, "dataset": None, "path": None}
-        return {"env": self._env, "dataset": self.dataset.digest(), "path": str(self.dataset.path)}
+        return {
+            "env": self._env,
+            "dataset": self.dataset.digest(),
+            "path": os.pathsep.join(map(str, self.dataset.paths)),
+        }
 
     def continue_from(self, earlier: dict[str, str | None] | None, checkpoint: Path) -> None:
         """Warns of whatever has changed. Formats 1 and 2 have no record, so there the files' ages tell."""
@@ -26,7 +31,8 @@ class Origin:
             changed = file.is_file() and file.stat().st_mtime > checkpoint.stat().st_mtime
             self.record = self.record | ({"dataset": "unknown"} if changed else {})
         else:
-            now = self.record["dataset"] or (earlier["path"] and Dataset(earlier["path"]).digest())
+            moved = self.dataset.at(earlier["path"].split(os.pathsep)) if self.dataset and earlier["path"] else None
+            now = self.record["dataset"] or (moved and moved.digest())
             changed, self.record = bool(now) and now != earlier["dataset"], earlier
             if earlier["env"] != self._env:
                 warnings.warn(f"this run began on {earlier['env']}, and goes on with {self._env}", stacklevel=1)

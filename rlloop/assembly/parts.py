@@ -26,6 +26,7 @@ class Parts:
     model: Ensemble | None  # None with known dynamics
     value: Value | None
     accelerator: Accelerator
+    sample_time: float | None = None  # in seconds, if a table gave one
 
     def tensors(self) -> dict[str, Tensor]:
         return nest(model=self.model.tensors() if self.model else {}, value=self.value.tensors() if self.value else {})
@@ -37,6 +38,7 @@ class Parts:
             "spaces": [describe(self.observation_space), describe(self.actions.space)],
             "weights": snapshot(self.tensors()),
             "offline": offline,
+            "sample_time": self.sample_time,
         }
 
     def rehearse(self, obs: np.ndarray, optimism: float = 0.0) -> None:

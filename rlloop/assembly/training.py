@@ -23,6 +23,7 @@ from rlloop.assembly.backends import build_fastest
 from rlloop.assembly.build import build_learners
 from rlloop.assembly.origin import Origin
 from rlloop.assembly.parts import Parts
+from rlloop.assembly.plants import FOUND, identify, report_fit
 from rlloop.assembly.sizes import make_buffer, round_size
 from rlloop.assembly.task import EnvSource, Task, open_task
 from rlloop.assembly.values import kind_of, settle
@@ -30,9 +31,12 @@ from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.datasets import Dataset
 from rlloop.data.sampler import Uniform
 from rlloop.data.storage import buffer_state, restore_buffer
+from rlloop.data.tables import Table
 from rlloop.envs.spaces import observation_size, rebuild, same_space
+from rlloop.learners.plant import PlantLearner
 from rlloop.learners.schedule import Schedule
 from rlloop.loop import Callback, Loop, Progress
+from rlloop.models.plant import Plant
 from rlloop.protocols import Metrics
 from rlloop.run import checkpoint, folder
 from rlloop.run.logs import Logs
@@ -52,12 +56,15 @@ def train(
     find_device(config.device)
     if not config.steps and not config.dataset:
         raise UserError("steps=0 leaves nothing to learn from: raise steps, or give a dataset")
-    dataset = Dataset(config.dataset) if config.dataset else None  # before an env can change the directory
+    dataset = _dataset(config)  # before an env can change the directory
     with computing(config.threads), folder.locked(path), ExitStack() as stack:
         saved = checkpoint.read(path) if (path / checkpoint.NAME).exists() else None
         earlier = folder.saved_config(path, saved)
         task = open_task(config, source, dataset, list(map(rebuild, saved["spaces"])) if saved else None, stack)
-        config = settle(config, Sizes.of(task.observation_space, task.action_space), earlier)
+        spaces, found = (task.observation_space, task.action_space), None
+        if isinstance(dataset, Table):
+            found = {key: dotted(earlier)[key] for key in FOUND} if earlier else identify(config, dataset, *spaces)
+        config = settle(config, Sizes.of(*spaces), earlier, found)
         if earlier is not None and (differences := fixed_differences(earlier, config.plain())):
             raise UserError(
                 f"{path} holds a different run: {'; '.join(differences[:3])}. Only {', '.join(MAY_CHANGE[:-1])} "
@@ -71,7 +78,14 @@ def train(
         with run.loop.signals:
             run.save()  # so that logs never stand without a checkpoint
             run.loop.run(config.steps)
+        run.report_fit()
         return run.parts, run.summary()
+
+
+def _dataset(config: Config) -> Dataset | None:
+    if config.from_table:
+        return Table(config.sources, config.signals)
+    return Dataset(config.sources[0]) if config.sources else None
 
 
 class _Run:
@@ -87,8 +101,12 @@ class _Run:
         coming = config.steps - ((saved["training"]["collector"] or {}).get("steps", 0) if saved else 0)
         self._buffer = make_buffer(config, observed, parts.actions.width, held + max(coming, 0) + config.num_envs)
         self.loop = loop = self._make_loop(self._buffer)
+        self._counts: dict[str, int] = saved["training"].get("table", {}) if saved else {}
         if saved is not None:
             self._restore(saved)
+            parts.sample_time = saved.get("sample_time")
+        elif isinstance(origin.dataset, Table):
+            self._counts, parts.sample_time = origin.dataset.counts(), origin.dataset.log.sample_time
 
         obs = loop.collector.observe()[0] if loop.collector else np.ones((1, observed), np.float32)
         began = time.perf_counter()
@@ -119,9 +137,16 @@ class _Run:
             "progress": asdict(loop.progress),
             "log_bytes": self._logs.sync(),
             "origin": self._origin.record,
+            "table": self._counts,
         }
         checkpoint.write(self._path, self.parts.contents(self._offline) | {"training": training})
         folder.write_summary(self._path, self.summary())
+
+    def report_fit(self) -> None:
+        parts, learner = self.parts, self.loop.schedule.model
+        if self._counts and isinstance(parts.model, Plant) and isinstance(learner, PlantLearner):
+            facts = self._counts | {"sample_time": parts.sample_time}
+            report_fit(self._path, self._config, parts.model, learner, parts.actions, facts)
 
     def summary(self) -> dict[str, Any]:
         config, loop, progress = self._config, self.loop, self.loop.progress
@@ -147,7 +172,7 @@ class _Run:
         config, task, agent = self._config, self._task, self.parts.agent
         explore = (config.explore.correlation, config.explore.bonus, config.explore.noise, kind_of(config).leads)
         schedule = Schedule(
-            Uniform(buffer),
+            Uniform(buffer, history=agent.model.history),
             *build_learners(self.parts),
             torch.Generator(agent.device),
             config.seed,
@@ -174,6 +199,7 @@ class _Run:
             eval_every=config.eval.every,
             save_every=config.checkpoint.every,
             shares_env=task.spare is None,
+            has_limits=config.limits.on_state,
             quitting=None if config.terminal_reward else QuittingWatch(),
         )
 

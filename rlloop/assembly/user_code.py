@@ -17,12 +17,12 @@ from rlloop.support.errors import UserError
 from rlloop.support.imports import check_arguments, locate
 
 
-def make_planner(config: PlannerConfig, action_dim: int, device: torch.device) -> Planner:
+def make_planner(config: PlannerConfig, action_dim: int, device: torch.device, horizon: int) -> Planner:
     """Gives the planner its own settings, and whichever of the standard arguments it takes."""
     kind = locate(config._target_, "planner._target_")
     signature = inspect.signature(kind)
     standard: dict[str, Any] = {"action_dim": action_dim, "device": device}
-    standard |= {"horizon": config.horizon, "population": config.population, "iterations": config.iterations}
+    standard |= {"horizon": horizon, "population": config.population, "iterations": config.iterations}
     own = [name for name in signature.parameters if name not in ("action_dim", "device")]
     open_ended = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
     for name in config.others:
@@ -45,7 +45,7 @@ class Checked:
 
     function: Callable[..., Tensor]
     role: str
-    columns: tuple[int, ...] = ()
+    columns: tuple[int, ...] | None = ()  # None for any number of them
 
     def __call__(self, *rows: Tensor) -> Tensor:
         count = len(rows[0])
@@ -53,6 +53,7 @@ class Checked:
         what = f"the {self.role} function {getattr(self.function, '__name__', self.function)}"
         if not isinstance(result, Tensor):
             raise UserError(f"{what} returned a {type(result).__name__}: it must return a tensor")
-        if result.shape != (count, *self.columns) and (self.columns or result.shape != (count, 1)):
-            raise UserError(f"{what} returned shape {tuple(result.shape)}: it must be {(count, *self.columns)}")
+        wanted = (count, *(result.shape[1:2] if self.columns is None else self.columns))
+        if result.shape != wanted and (self.columns or result.shape != (count, 1)):
+            raise UserError(f"{what} returned shape {tuple(result.shape)}: it must be {wanted}")
         return result if any(x.requires_grad for x in rows) else result.detach()  # it may have weights of its own

@@ -13,7 +13,7 @@ from rlloop.learners.state_value import StateValueLearner
 from rlloop.models.value import Value
 from rlloop.protocols import Learner
 from rlloop.settings.config import MAY_CHANGE, Config, fixed_differences
-from rlloop.settings.recipes import TINY, Sizes, action_recipe
+from rlloop.settings.recipes import TINY, Sizes, action_recipe, plant_recipe
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
 
@@ -50,20 +50,33 @@ def kind_of(config: Config) -> Kind:
     return KINDS[config.value.kind]
 
 
-def settle(config: Config, sizes: Sizes, earlier: dict[str, Any] | None = None) -> Config:
-    """Fills in what was left at `auto`. A run under way, whose config is `earlier`, keeps what it began with."""
+def settle(
+    config: Config, sizes: Sizes, earlier: dict[str, Any] | None = None, found: dict[str, Any] | None = None
+) -> Config:
+    """Fills in what was left at `auto`, where `found` is what the data suggests.
+
+    A run under way, whose config is `earlier`, keeps what it began with.
+    """
     begun = {key: value for key, value in dotted(earlier or {}).items() if not under(key, MAY_CHANGE)}
-    forced = "value.kind" not in config.auto and kind_of(config).leads
+    signals, forced = config.signals, "value.kind" not in config.auto and kind_of(config).leads
+    plant = plant_recipe(sizes) if config.from_table or signals.setpoints or signals.disturbances else {}
     choices = {"value.kind": _best_kind(config, sizes), "planner.force_offsets": forced}
-    config = config.following({key: begun.get(key, choice) for key, choice in choices.items()})
+    choices |= {"model.linear": config.model.history > 1 or config.limits.on_state}
+    config = config.following({key: begun.get(key, choice) for key, choice in choices.items()} | plant | (found or {}))
     if config.value.learned:
         if kind_of(config).leads and not sizes.actions:
             raise UserError("value.kind=action follows the gradient of Box actions: use value.kind=state here")
         recipe = kind_of(config).recipe(sizes, config.env.action_repeat)
         # A user's own warm-up is not drawn out.
         config = config.following(recipe | ({} if "explore.warmup" in config.auto else {"explore.episodes": 0}))
+        if config.discount == 1:
+            raise UserError("discount must be below 1 with value=learned: lower it, or set value=none")
+    elif plant:
+        config = config.following({"discount": 1.0})
+    if not config.model.linear and (config.model.history > 1 or plant):
+        raise UserError("model.history, signals.* and tables need model.linear=true")
     today, kept = dotted(config.plain()), config.following(begun)
-    changes = [f"{key}={value}" for key, value in dotted(kept.plain()).items() if value != today[key]]
+    changes = [f"{key}={value}" for key, value in dotted(kept.plain()).items() if value != today.get(key)]
     if changes and earlier and not fixed_differences(earlier, kept.plain()):
         warnings.warn(f"this run goes on as it began, with {', '.join(changes)}; a new one would not", stacklevel=1)
     return kept

@@ -69,9 +69,14 @@ class Checks:
         codec = self._actions
         self.numbers(name, array[:1], start, codec.space.shape or ())
         values = self.numbers(name, codec.from_env(array), start, (codec.width,))
-        outside = ~codec.allows(torch.from_numpy(values)).numpy()
-        _refuse_rows(name, outside, start, f"lies outside {codec.space}: log the action as it was applied")
+        if (row := self.first_outside(array)) is not None:
+            raise UserError(f"row {start + row} of {name} lies outside {codec.space}: log the action as it was applied")
         return values
+
+    def first_outside(self, actions: np.ndarray) -> int | None:
+        """The first of actions[M,V] that is not in the space."""
+        inside = self._actions.allows(torch.tensor(self._actions.from_env(actions), dtype=torch.float32))
+        return None if inside.all() else int(inside.int().argmin())
 
 
 def count_rows(arrays: Mapping[str, Any]) -> int:

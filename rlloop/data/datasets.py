@@ -14,6 +14,7 @@ from gymnasium import Space, spaces
 from rlloop.data.arrays import open_arrays
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.checks import Checks, count_rows, jumps
+from rlloop.data.columns import SUFFIXES
 from rlloop.envs.spaces import MAX_OBSERVATION_SIZE
 from rlloop.support.errors import UserError, require
 
@@ -27,6 +28,11 @@ class Dataset:
     def __init__(self, name: str) -> None:
         """`name` is a path, which is resolved now, or a Minari id."""
         self.name, self.path = name, Path(name).expanduser().absolute()
+        self.paths = [self.path]
+
+    def at(self, sources: list[str]) -> "Dataset":
+        """The same kind of data, from other `paths`."""
+        return Dataset(sources[0])
 
     def spaces(self) -> tuple[Space, Space | None, int]:
         """The observation space that the data implies, its action space if it declares one, and an action's size."""
@@ -55,11 +61,7 @@ class Dataset:
             root = self.path if self._is_file() else Path(self._minari().storage.data_path)
         except UserError:
             return None
-        total = hashlib.sha256()
-        for path in [root] if root.is_file() else sorted(p for p in root.rglob("*") if p.is_file()):
-            with path.open("rb") as file:
-                total.update(hashlib.file_digest(file, "sha256").digest())
-        return total.hexdigest()
+        return digest_of([root] if root.is_file() else sorted(p for p in root.rglob("*") if p.is_file()))
 
     def fill(
         self, buffer: ReplayBuffer, observation_space: Space, action_space: Space, reward: Reward | None = None
@@ -82,7 +84,7 @@ class Dataset:
 
     def _is_file(self) -> bool:
         if self.path.is_file() != (self.path.suffix.lower() in _SUFFIXES):
-            ending = f"a file's name must end in {', '.join(_SUFFIXES)}"
+            ending = f"a file's name must end in {', '.join((*_SUFFIXES, *SUFFIXES))}"
             raise UserError(ending if self.path.is_file() else f"there is no such file as {self.path}")
         return self.path.is_file()
 
@@ -103,13 +105,21 @@ class Dataset:
             raise UserError(f"dataset={self.name}: {error}") from error
 
 
+def digest_of(files: list[Path]) -> str:
+    total = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()
+
+
 def _import_arrays(arrays: Mapping[str, Any], buffer: ReplayBuffer, checks: Checks, reward: Reward | None) -> list[str]:
     """Gives what the user should hear about it."""
     count, has_next = count_rows(arrays), "next_observations" in arrays
     if "rewards" not in arrays and reward is None:
         raise UserError("it has no array named rewards: add one, or give a function as reward=")
     if count > (1 if has_next else 2) * buffer.capacity + 1:  # before any is read; timeouts may drop every second
-        _check_room(count, buffer)
+        check_room(count, buffer)
     terminals, timeouts, missing = (
         checks.flags(name, arrays[name][:]) if name in arrays else np.zeros(count, bool)
         for name in ("terminals", "timeouts", "next_missing")
@@ -123,7 +133,7 @@ def _import_arrays(arrays: Mapping[str, Any], buffer: ReplayBuffer, checks: Chec
         missing, keep = terminals, terminals | ~timeouts
         keep[-1] = terminals[-1]
         timeouts = timeouts | (np.append(~keep[1:], False) & ~terminals)
-    _check_room(int(keep.sum()), buffer)
+    check_room(int(keep.sum()), buffer)
 
     step = max(1, _CHUNK_FLOATS // checks.size)
     for start in range(0, count, step):
@@ -142,7 +152,7 @@ def _import_arrays(arrays: Mapping[str, Any], buffer: ReplayBuffer, checks: Chec
 
 
 def _import_minari(dataset: Any, buffer: ReplayBuffer, checks: Checks) -> list[str]:
-    _check_room(dataset.total_steps, buffer)
+    check_room(dataset.total_steps, buffer)
     for episode in dataset.iterate_episodes():
         try:
             obs = checks.structured(dataset.observation_space, episode.observations)
@@ -166,6 +176,6 @@ def _jump_doubts(buffer: ReplayBuffer, numbers: np.ndarray) -> list[str]:
     return [f"the observation jumps far more than usual after row {listed}. {advice}"] if len(found) else []
 
 
-def _check_room(rows: int, buffer: ReplayBuffer) -> None:
+def check_room(rows: int, buffer: ReplayBuffer) -> None:
     if rows > buffer.capacity:
         raise UserError(f"its {rows} rows do not fit in buffer.capacity={buffer.capacity}: raise that")

@@ -15,8 +15,9 @@ _BLOCKS = 4  # a share that is held out of one long episode comes in about this 
 class Uniform:
     """Draws evenly from the rows in `pool`, or from all that the buffer holds at the time."""
 
-    def __init__(self, buffer: ReplayBuffer, pool: Tensor | None = None) -> None:
-        self._buffer, self._pool = buffer, pool
+    def __init__(self, buffer: ReplayBuffer, pool: Tensor | None = None, history: int = 1) -> None:
+        self._buffer, self._pool, self._history = buffer, pool, history
+        self._before: dict[int, Tensor] = {}  # each row's predecessor, by the count of rows added; shared with parts
 
     def __len__(self) -> int:
         return self._buffer.size if self._pool is None else len(self._pool)
@@ -33,22 +34,28 @@ class Uniform:
 
     def rows(self, rows: Tensor) -> Steps:
         known = ~self._buffer._next_missing.index_select(0, rows)
-        return Steps(*self._buffer._gather(rows), known, torch.ones_like(known))
+        return Steps(*self._buffer._gather(rows), known, torch.ones_like(known), self._past(rows))
 
     def windows(self, starts: Tensor, length: int) -> Steps:
         rows, mask = self._buffer._window_rows(starts, length)
-        steps = Steps(*(column.unflatten(0, rows.shape) for column in self.rows(rows.flatten())))
+        steps = Steps(*(column.unflatten(0, rows.shape) for column in self.rows(rows.flatten()) if column is not None))
         return steps._replace(mask=mask[..., None])
 
+    def stretches(self, count: int, length: int) -> Steps:
+        own = self._all()
+        starts = own[:: math.ceil(len(own) / count)]
+        inside = torch.isin(self._buffer._window_rows(starts, length)[0], own).cumprod(1).bool()
+        steps = self.windows(starts, length)
+        return steps._replace(mask=steps.mask & inside[..., None])
+
     def pieces(self, size: int) -> Iterator[Steps]:
-        rows = self._buffer._newest(len(self)) if self._pool is None else self._pool
-        return map(self.rows, rows.split(size))
+        return map(self.rows, self._all().split(size))
 
     def newest(self, count: int) -> "Uniform":
-        return Uniform(self._buffer, self._buffer._newest(count))
+        return self._part(self._buffer._newest(count))
 
     def near_ends(self) -> "Uniform":
-        return Uniform(self._buffer, self._buffer._near_ends(self._pool))
+        return self._part(self._buffer._near_ends(self._pool))
 
     def hold_out(self, share: float, rng: Generator) -> tuple["Uniform", "Uniform"]:
         """The rows to train on, and about `share` of all rows: whole episodes, or blocks of those too long for it."""
@@ -60,4 +67,30 @@ class Uniform:
         count = min(max(round(share * len(lengths)), share > 0), len(lengths) - 1)
         chosen = torch.randperm(len(lengths), generator=rng) < count
         held = chosen.repeat_interleave(torch.tensor(lengths)).to(order.device)
-        return Uniform(self._buffer, order[~held]), Uniform(self._buffer, order[held])
+        return self._part(order[~held]), self._part(order[held])
+
+    def _part(self, pool: Tensor) -> "Uniform":
+        part = Uniform(self._buffer, pool, self._history)
+        part._before = self._before
+        return part
+
+    def _all(self) -> Tensor:
+        return self._buffer._newest(len(self)) if self._pool is None else self._pool
+
+    def _past(self, rows: Tensor) -> Tensor | None:
+        """rows[M] -> [M,history-1,O+V]"""
+        if self._history == 1:
+            return None
+        buffer = self._buffer
+        if self.added not in self._before:
+            everything = buffer._newest(buffer.size)
+            after, joined = buffer._follow(everything)
+            before = everything.new_full((buffer.size + 1,), -1)  # the spare last entry keeps -1 at -1
+            before[after[joined]] = everything[joined]
+            self._before.clear()
+            self._before[self.added] = before
+        chain = [rows]
+        for _ in range(self._history - 1):
+            chain.append(self._before[self.added][chain[-1]])
+        earlier = torch.stack(chain[1:], 1)
+        return torch.cat([buffer.states[earlier], buffer.actions[earlier]], 2).where(earlier[..., None] >= 0, torch.nan)

@@ -37,7 +37,7 @@ class BoxActions:
         rows = np.array([low, high, low + half, half, np.where(half > 0, half, 1)], np.float32)
         if ((half > 0) & (np.spacing(np.abs(rows[:2]).max(0)) > (1 if self.whole else half / 8))).any():
             raise UserError(f"the bounds of {space} are too close for their size to survive float32: shift them to 0")
-        self._low, self._high, self.centre, self.half, self._divisor = torch.tensor(rows, device=device)
+        self.low, self.high, self.centre, self.half, self._divisor = torch.tensor(rows, device=device)
 
     def encode(self, action: Tensor) -> Tensor:
         """action[*,V] -> points[*,A]"""
@@ -45,13 +45,13 @@ class BoxActions:
 
     def decode(self, points: Tensor) -> Tensor:
         """points[*,A] -> action[*,V]"""
-        action = torch.addcmul(self.centre, points, self.half).clamp(self._low, self._high)
+        action = torch.addcmul(self.centre, points, self.half).clamp(self.low, self.high)
         return _straight_through(action, action.round()) if self.whole else action
 
     def allows(self, action: Tensor) -> Tensor:
         """action[*,V] -> [*]: whether it is in the space, to within half precision's rounding."""
         slack = 1e-3 * self.half
-        inside = (action >= self._low - slack) & (action <= self._high + slack)
+        inside = (action >= self.low - slack) & (action <= self.high + slack)
         return (inside & (action == action.round()) if self.whole else inside).all(-1)
 
     def snap(self, points: Tensor) -> Tensor:

@@ -23,8 +23,18 @@ class Imagination:
     particles: int = 1
     sample_noise: bool = False
 
-    def unroll(self, z: Tensor, actions: Tensor, rng: Generator | None, follow_prior: bool = False) -> Trajectories:
-        """z[B,Z], actions[B,N,H,A] -> every candidate on every member. With no `rng`, each member's mean."""
+    def unroll(
+        self,
+        z: Tensor,
+        actions: Tensor,
+        rng: Generator | None,
+        follow_prior: bool = False,
+        previous: Tensor | None = None,
+    ) -> Trajectories:
+        """z[B,Z], actions[B,N,H,A] -> every candidate on every member. previous[B,V] is the last action.
+
+        With no `rng` it is a forecast: each member's mean, and no cost of moving.
+        """
         noise = None
         if rng is not None:
             actions = self.actions.break_ties(actions, rng)
@@ -33,9 +43,11 @@ class Imagination:
                 shape = (actions.shape[2], self.model.members, z.shape[0], self.particles, z.shape[1])
                 noise = torch.randn(shape, generator=rng, dtype=z.dtype, device=z.device)
         paths = (self.reference if actions.requires_grad else self.rollout)(z, actions, noise, follow_prior)
-        if not self.goal.has_functions:
-            return paths
-        return self.goal.imagined(paths, self.model.decode(paths.states), self.actions.decode(paths.actions))
+        if self.goal.has_functions:
+            paths = self.goal.imagined(paths, self.model.decode(paths.states), self.actions.decode(paths.actions))
+        if self.goal.move_cost is not None and rng is not None:
+            paths = self.goal.charged(paths, self.actions.decode(paths.actions), previous)
+        return paths
 
     def forecast(self, z: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """z[B,Z], actions[B,H,V] -> each member's mean obs[E,B,H+1,O], rewards[E,B,H] and terminated[E,B,H]."""

@@ -18,18 +18,18 @@ class ExpectedReturn:
     goal: Goal
     value: Value | None = None
     disagreement: Callable[[Tensor], Tensor] | None = None
-    breach: Callable[[Trajectories], Tensor | None] | None = None  # -> [E,B,P,N], or None if there is none
+    breaches: list[Callable[[Trajectories], Tensor | None]] = field(default_factory=list)  # -> [E,B,P,N], if any
     _tables: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
 
     def __call__(self, paths: Trajectories, optimism: float = 0.0, capped: bool = False) -> Tensor:
         """-> scores[B,N]. With `capped`, the terminal value counts up to its ceiling."""
         returns = _mean(self.particles(paths, optimism, capped))
-        breach = self.breach(paths) if self.breach else None
-        if breach is None:
+        found = [_mean(breach) for measure in self.breaches if (breach := measure(paths)) is not None]
+        if not found:
             return returns
-        # One unit of breach outweighs any difference of returns, and of the tie-breaks that are added to them.
-        size = returns.detach().nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
-        return returns - _mean(breach) * (2 * size + (self.value.scale if self.value else 0) + 1e-20)
+        # Any breach outweighs any difference of returns, and of the tie-breaks that are added to them.
+        breach, size = torch.stack(found).sum(0), returns.detach().nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+        return returns - (breach + (breach > 0)) * (2 * size + (self.value.scale if self.value else 0) + 1e-20)
 
     def returns(self, paths: Trajectories, optimism: float = 0.0) -> Tensor:
         return _mean(self.particles(paths, optimism))

@@ -57,7 +57,7 @@ class DynamicsLearner:
         for piece in source.pieces(self._chunk):
             steps, targets, weights = self._read(piece)
             guess = model.step(*(x.expand(model.members, -1, -1) for x in (steps.states, steps.actions)))
-            miss = (guess.state.mean(0) - steps.states - targets[:, change]) * model.targets.inverse[change]
+            miss = model.decode(guess.state.mean(0) - steps.next_states) * model.targets.inverse[change]
             reward_miss = (guess.reward.mean(0) - targets[:, reward]) * model.targets.inverse[reward]
             called, ended = guess.terminated.mean(0) >= 0.5, steps.dones[:, 0] > 0
             errors = [miss.square().mean(1) * weights[:, 0], reward_miss.square() * weights[:, reward]]
@@ -90,16 +90,21 @@ class DynamicsLearner:
     def _read(self, stored: Steps) -> tuple[Steps, Tensor, Tensor]:
         """M rows -> the same in the model's terms, their targets[M,T], and the targets' weights[M,T]."""
         steps = self._experience.encoded(stored)
-        targets = torch.cat([steps.next_states - steps.states, steps.rewards, steps.rewards], 1)
-        return steps, targets, torch.cat([steps.known.expand_as(steps.states), 1 - steps.dones, steps.dones], 1)
+        change = self._model.unexplained(steps.states, steps.actions, steps.next_states)
+        targets = torch.cat([change, steps.rewards, steps.rewards], 1)
+        return steps, targets, torch.cat([steps.known.expand_as(change), 1 - steps.dones, steps.dones], 1)
 
     def _table(self, stored: Steps) -> Tensor:
         """M rows -> [M,features]: inputs, then targets and the end flag, then the targets' weights."""
         model = self._model
         steps, targets, weights = self._read(stored)
         targets = (targets - model.targets.mean) * model.targets.inverse * weights
+        inputs, *other = model.views(steps.states)
+        if other:  # every second row teaches the rewards, from their own view
+            inputs[1::2] = other[0][1::2]
+            weights[1::2, model.heads.change] = weights[::2, model.heads.reward :] = 0
         # The termination head learns `dones` alone: a time limit is no property of the state.
-        return torch.cat([model.normalise(steps.states), steps.actions, targets, steps.dones, weights], 1)
+        return torch.cat([inputs, steps.actions, targets, steps.dones, weights], 1)
 
     def _step(self, table: Tensor, rate: Tensor) -> tuple[Tensor]:
         """table[E,features,M]"""

@@ -17,15 +17,15 @@ LOG_STD_LOW, LOG_STD_SPAN = -5.0, 6.0
 class Heads:
     """Where each prediction lies among a member's outputs: T means, the termination logit, and T spreads.
 
-    The T = Z + 2 targets are the state's change, the reward and the end reward. That last is what a terminating step
-    pays: kept apart from the usual reward, a goal's bonus does not smear over the states near it.
+    The T = O + 2 targets are the observation's change, the reward and the end reward. That last is what a terminating
+    step pays: kept apart from the usual reward, a goal's bonus does not smear over the states near it.
     """
 
-    def __init__(self, state_size: int) -> None:
-        self.targets, self.outputs = state_size + 2, 2 * state_size + 5
-        self.change, self.reward, self.end_reward = slice(state_size), state_size, state_size + 1
+    def __init__(self, observed: int) -> None:
+        self.targets, self.outputs = observed + 2, 2 * observed + 5
+        self.change, self.reward, self.end_reward = slice(observed), observed, observed + 1
         self.means, self.end, self.spreads = slice(self.targets), self.targets, slice(self.targets + 1, None)
-        self.change_spreads = slice(self.targets + 1, self.targets + 1 + state_size)
+        self.change_spreads = slice(self.targets + 1, self.targets + 1 + observed)
 
     @classmethod
     def of(cls, outputs: int) -> "Heads":
@@ -35,9 +35,14 @@ class Heads:
 class Ensemble(FullyObserved):
     """Gaussian members. `net` maps a normalised state and an action's point to the heads."""
 
-    def __init__(self, state_size: int, net: MLP | Modules) -> None:
+    def __init__(self, state_size: int, net: MLP | Modules, observed: int | None = None) -> None:
         super().__init__(net.params.device)
-        self.net, self.members, self.state_size, self.heads = net, net.members, state_size, Heads(state_size)
+        self.net, self.members, self.state_size, self.heads = (
+            net,
+            net.members,
+            state_size,
+            Heads(observed or state_size),
+        )
         start = net.params.new_zeros(self.heads.outputs, 1)
         start[self.heads.end], start[self.heads.spreads] = -4.0, 1.0  # ends are rare, and all else is unsure
         net.shift(start)
@@ -53,6 +58,14 @@ class Ensemble(FullyObserved):
     def normalise(self, z: Tensor) -> Tensor:
         return (z - self.inputs.mean) * self.inputs.inverse
 
+    def views(self, z: Tensor) -> list[Tensor]:
+        """What the network sees of z[*,Z]: for the dynamics, and then for the rewards if that differs."""
+        return [self.normalise(z)]
+
+    def unexplained(self, z: Tensor, action: Tensor, next_z: Tensor) -> Tensor:
+        """-> the change[*,O] that the network is to predict."""
+        return next_z - z
+
     def step(self, z: Tensor, action: Tensor, noise: Tensor | None = None) -> Prediction:
         """z[E,M,Z], action[E,M,A], noise[E,M,Z]"""
         heads = self.heads
@@ -66,7 +79,7 @@ class Ensemble(FullyObserved):
 
     def disagreement(self, states: Tensor) -> Tensor:
         """states[H+1,E,*,Z] -> [H,E,*]: how far each member's step is from the mean one, in reward units."""
-        change = states.diff(dim=0) * self.targets.inverse[self.heads.change]
+        change = self.decode(states).diff(dim=0) * self.targets.inverse[self.heads.change]
         gap = (change - change.mean(1, keepdim=True)).abs_().mean(-1)
         return gap.nan_to_num_(1.0).clamp_max_(1.0) * self.reward_scale
 

@@ -7,6 +7,8 @@ from torch import Tensor
 class FullyObserved:
     """The state is the observation, and nothing is remembered."""
 
+    history = 1
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -15,6 +17,9 @@ class FullyObserved:
 
     def observe(self, carry: Tensor, obs: Tensor, previous_action: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
         return carry, obs
+
+    def recall(self, obs: Tensor, past: Tensor | None) -> Tensor:
+        return obs
 
     def decode(self, z: Tensor) -> Tensor:
         return z

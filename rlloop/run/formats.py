@@ -24,8 +24,11 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     own = not config["planner"]["_target_"].startswith("rlloop.planners.")
     added: dict[str, dict[str, Any]] = {
         "value": {"kind": "state", "pessimism": 1.0},
-        "model": {"taper": 0, "network": None, "kwargs": {}},
+        "model": {"taper": 0, "network": None, "kwargs": {}, "history": 1, "linear": False},
         "explore": {"noise": 0.0, "episodes": 0},
-        "planner": {"force_offsets": own and config.get("value", {}).get("kind") == "action"},
+        "planner": {"force_offsets": own and config.get("value", {}).get("kind") == "action", "knots": 0},
+        "signals": {role: [] for role in ("outputs", "setpoints", "disturbances", "actions")}
+        | dict.fromkeys(("time", "reward", "episode", "terminated")),
+        "limits": dict.fromkeys(("low", "high", "function", "move")) | {"risk": 0.05},
     }
-    return config | {section: keys | config.get(section, {}) for section, keys in added.items()}
+    return {"move_cost": [0.0]} | config | {section: keys | config.get(section, {}) for section, keys in added.items()}

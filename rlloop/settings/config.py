@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from functools import reduce
 from typing import Annotated, Any, Literal
 
+from rlloop.data.tables import Signals, is_table
 from rlloop.planners._names import NAMES
 from rlloop.settings.recipes import PLAIN, left_open, with_settings
 from rlloop.settings.schema import Range, parse
@@ -18,6 +19,7 @@ Weight = Annotated[float, Range(0)]
 Rate = Annotated[float, Range(1e-12, 1)]
 Widths = list[Annotated[int, Range(1, 8192)]]
 
+_COLUMNS = ("time", "reward", "episode", "terminated")
 # Everything else shapes training, so it is fixed for the life of a run.
 MAY_CHANGE = ("steps", "device", "buffer.device", "backend", "threads", "eval", "checkpoint", "resume")
 
@@ -39,6 +41,7 @@ class PlannerConfig:
     population: Positive
     iterations: Annotated[int, Range(1, 10_000)]
     force_offsets: bool
+    knots: Annotated[int, Range(0, 1000)]
     others: dict[str, Any]  # checked against the planner's own arguments
 
     @property
@@ -50,6 +53,8 @@ class PlannerConfig:
 class ModelConfig:
     network: str | None
     kwargs: dict[str, Any]
+    history: Annotated[int, Range(1, 256)]
+    linear: bool
     members: Annotated[int, Range(1, 1024)]
     hidden: Widths
     particles: Positive
@@ -74,6 +79,19 @@ class ValueConfig:
     updates: Annotated[float, Range(0, 10_000)]
     batch_size: Annotated[int, Range(2)]
     learning_rate: Rate
+
+
+@dataclass
+class LimitsConfig:
+    low: list[float | None] | None
+    high: list[float | None] | None
+    function: str | None
+    move: list[Weight] | None
+    risk: Annotated[float, Range(1e-9, 0.5)]
+
+    @property
+    def on_state(self) -> bool:
+        return self.function is not None or any(b is not None for b in (*(self.low or ()), *(self.high or ())))
 
 
 @dataclass
@@ -128,9 +146,12 @@ class Config:
     terminal_reward: float
     reward: str | None
     termination: str | None
-    dataset: str | None
+    move_cost: list[Weight]
+    dataset: str | list[str] | None
     resume: str | None
     env: EnvConfig
+    signals: Signals
+    limits: LimitsConfig
     planner: PlannerConfig
     model: ModelConfig
     value: ValueConfig
@@ -141,6 +162,14 @@ class Config:
     eval: EvalConfig
     checkpoint: CheckpointConfig
     auto: frozenset[str] = field(default=frozenset(), init=False, compare=False)  # keys that a recipe may set
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.dataset] if isinstance(self.dataset, str) else self.dataset or []
+
+    @property
+    def from_table(self) -> bool:
+        return is_table(self.sources)
 
     def plain(self) -> dict[str, Any]:
         tree = asdict(self)
@@ -167,8 +196,11 @@ def parse_config(tree: dict[str, Any]) -> Config:
     config.auto = frozenset(auto)
     if config.model.kwargs and config.model.network is None:
         raise UserError("model.kwargs are for model.network, which is not set")
-    if config.value.learned and config.discount == 1:
-        raise UserError("discount must be below 1 with value=learned: lower it, or set value=none")
+    signals = config.signals
+    if not config.from_table and (signals.outputs or signals.actions or any(map(vars(signals).get, _COLUMNS))):
+        raise UserError("only signals.setpoints and signals.disturbances apply without a table as dataset=")
+    if len(config.sources) > 1 and not config.from_table:
+        raise UserError("only tables can be given as a list in dataset=")
     if (config.env.action_low is None) != (config.env.action_high is None):
         raise UserError("env.action_low and env.action_high go together: give both")
     return config

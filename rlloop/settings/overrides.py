@@ -39,7 +39,7 @@ def listed(overrides: Overrides) -> list[str]:
 
 def prepare(overrides: Sequence[str], sweep: bool = False) -> list[str]:
     keys = {key_of(override) for override in overrides}
-    own_env = "env" not in keys and keys & {"env.id", "env.action_low"}
+    own_env = "env" not in keys and keys & {"env.id", "env.action_low", "signals.outputs"}
     overrides = [added(override) if under(key_of(override), ("model.kwargs",)) else override for override in overrides]
     return [*(_quoted(override, sweep) for override in overrides), *(["env=gym"] if own_env else [])]
 
@@ -74,13 +74,25 @@ def _written(value: Any, key: str) -> str:
         return "{" + ",".join(f"{name}:{_written(item, f'{key}.{name}')}" for name, item in value.items()) + "}"
     if isinstance(value, Sequence):
         return "[" + ",".join(_written(item, key) for item in value) + "]"
-    if callable(value) and (key in ("model.network", "reward", "termination") or key.endswith("_target_")):
+    if callable(value) and (
+        key in ("model.network", "reward", "termination", "limits.function") or key.endswith("_target_")
+    ):
         return _text(path_of(value, key))
     raise UserError(f"{key} must be a number, text, a list or a dict, so that the run can save it, not {value!r}")
 
 
 def _quoted(override: str, sweep: bool) -> str:
     key, _, value = override.partition("=")
+    if (
+        under(key_of(key), ("signals", "dataset"))
+        and value
+        and not (sweep or set("'\"") & set(value) or value == "null")
+    ):
+        # Columns have names such as `Flow (l/min)`. Only a number stays one, as a position.
+        listing = value[0] + value[-1] == "[]"
+        names = [name.strip() for name in value[1:-1].split(",") if name.strip()] if listing else [value]
+        written = ",".join(name if listing and name.isdigit() else _text(name) for name in names)
+        return f"{key}=[{written}]" if listing else f"{key}={written}"
     if not value or value[0] in "'\"[{" or value == "null" or (key_of(key) not in _PATH_KEYS and value.isascii()):
         return override
     several = sweep and not key.startswith("hydra.") and not Path(value).exists()

@@ -17,16 +17,22 @@ _FEW_ACTIONS = 7  # with more, the prior finds the critics' overestimates faster
 PLAIN: dict[str, Any] = {
     "discount": 0.99,
     "planner.horizon": 20,
+    "planner.population": 32,
+    "planner.iterations": 2,
+    "planner.knots": 0,
     "planner.force_offsets": False,
     "planner.elite_fraction": 0.1,
     "planner.rank_decay": 0.5,
     "planner.init_std": 2.0,
     "planner.std_ratio": 40.0,
+    "model.history": 1,
+    "model.linear": False,
     "model.members": 3,
     "model.hidden": [64, 64],
     "model.sample_noise": True,
     "model.taper": 0,
     "model.learning_rate": 5e-3,
+    "value.learned": True,
     "value.kind": "state",
     "value.hidden": [64, 64],
     "value.horizon": 5,
@@ -37,6 +43,9 @@ PLAIN: dict[str, Any] = {
     "explore.correlation": 0.8,
     "explore.bonus": 1.0,
     "explore.noise": 0.0,
+    "offline.updates": 5000,
+    "offline.holdout": 0.1,
+    "offline.penalty": 1.0,
     "eval.every": 2000,
 }
 
@@ -76,6 +85,31 @@ def action_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
         "explore.bonus": 0.2 if small else 0.0,
         "explore.noise": 0.2,
         "eval.every": 10_000,
+    }
+
+
+def plant_recipe(sizes: Sizes) -> dict[str, Any]:
+    """For a table, or an env whose signals have roles: a long, smooth search on the model's mean, with no value."""
+    return {
+        "planner.horizon": 20,
+        "planner.population": 64,
+        "planner.iterations": 4,
+        "planner.knots": 6 if sizes.actions else 0,
+        "planner.init_std": 1.0,
+        "planner.std_ratio": 5.0,
+        "planner.rank_decay": 0.6,
+        "model.history": 16 if sum(sizes) <= 64 else 1,
+        "model.linear": True,
+        "model.members": 4,
+        "model.hidden": [32, 32],
+        "model.sample_noise": False,
+        "model.taper": 500,
+        "value.learned": False,
+        "value.kind": "state",
+        "explore.correlation": 0.9,
+        "explore.bonus": 0.0,
+        "offline.holdout": 0.2,
+        "offline.penalty": 0.0,
     }
 
 

@@ -31,8 +31,10 @@ def parse(kind: Any, value: Any, key: str = "") -> Any:
             )
             raise UserError(f"{key} must be {span}, not {value}")
         return number
-    if origin in (Union, UnionType):  # always `X | None`
-        return None if value is None else parse(args[0], value, key)
+    if origin in (Union, UnionType):
+        if value is None and type(None) in args:
+            return None
+        return parse(next((arg for arg in args if (get_origin(arg) or arg) is type(value)), args[0]), value, key)
     if origin is Literal:
         if value not in args:
             raise UserError(f"{key} must be one of {', '.join(args)}, not {value}")

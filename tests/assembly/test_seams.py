@@ -50,7 +50,7 @@ for kind in ("state", "action"):
 class Delayed:
     """x' = x + the action before last. Its state is ten times x, and then the action on its way."""
 
-    members = 1
+    members, history = 1, 2
 
     def initial(self, batch):
         return torch.zeros(batch, 1)
@@ -58,6 +58,9 @@ class Delayed:
     def observe(self, carry, obs, previous_action, first):
         count = torch.where(first[:, None], 0, carry) + 1
         return count, torch.cat([10 * obs, torch.where(first[:, None], 0, previous_action)], 1)
+
+    def recall(self, obs, past):
+        return torch.cat([10 * obs, past[:, 0, 1:].nan_to_num()], 1)
 
     def step(self, z, action, noise):
         return Prediction(torch.cat([z[..., :1] + 10 * z[..., 1:], action], -1), *[torch.zeros(z.shape[:2])] * 3)
@@ -87,7 +90,7 @@ def test_a_model_with_memory_and_a_state_of_its_own():
     buffer = ReplayBuffer(1, 1, 1)
     buffer.add([1], [0.5], 0, [2], False)
     ((windows, _),) = Experience(model, actions, goal.real).windows(
-        Uniform(buffer), torch.ones(1), 1, 1, torch.Generator()
+        Uniform(buffer, history=2), torch.ones(1), 1, 1, torch.Generator()
     )
     assert [x.flatten().tolist() for x in (windows.states, windows.next_states, windows.rewards)] == [
         [10, 0],

@@ -1,0 +1,139 @@
+"""Plants against tuned PI loops: python -m experiments.plants CASE [CASE ...] [--log FILE]
+
+`heater` and `rooms` learn from a day's log under PI, which is made here; `--log` gives the heater another.
+`online` learns the heater from 3,000 steps of its own.
+"""
+
+import argparse
+import json
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize
+from torch import Tensor
+
+import rlloop
+from experiments.common import HERE, peak_mb, save, scratch, shown
+from experiments.heater import LIMIT, PI, Heater
+from experiments.rooms import MOVE_COST, Rooms, TwoPIs
+
+Policy = Callable[[np.ndarray], np.ndarray]  # obs[B,O] -> actions[B,V]
+SEEDS, DAY = range(1000, 1020), 8640
+BOUNDS = "steps=0 device=cpu env.action_low=0 env.action_high=100"
+HEATER = "signals.outputs=[TIC101.PV] signals.setpoints=[TIC101.SP] signals.actions=[TIC101.OP]"
+ROOMS = "signals.outputs=[T1,T2] signals.setpoints=[S1,S2] signals.disturbances=[outside] signals.actions=[P1,P2]"
+
+
+def tracking(obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
+    return -(next_obs[:, 0] - obs[:, 1]).abs()
+
+
+def judge(make: Callable, start: Callable[[list], Policy], seeds: range = SEEDS, **options: float) -> dict[str, Any]:
+    """An episode's mean cost and travel, all samples over the limit, and the mean steps until it is first kept."""
+    envs = [make() for _ in seeds]
+    obs = np.array([env.reset(seed=seed, options=options)[0] for env, seed in zip(envs, seeds, strict=True)])
+    policy, rows = start(envs), []
+    for _ in range(200):
+        results = [env.step(action) for env, action in zip(envs, policy(obs), strict=True)]
+        obs = np.array([result[0] for result in results])
+        rows.append([(-reward, info["move"], info["violation"]) for _, reward, _, _, info in results])
+    cost, travel, over = np.moveaxis(np.array(rows), 2, 0)
+    means = {"cost": cost.sum(0).mean(), "travel": travel.sum(0).mean(), "over": over.sum()}
+    return {name: float(x) for name, x in (means | {"first_under": over.argmin(0).mean()}).items()}
+
+
+def learned(controller: rlloop.Controller) -> Callable[[list], Policy]:
+    def start(envs: list) -> Policy:
+        memory = [None]
+
+        def policy(obs: np.ndarray) -> np.ndarray:
+            actions, memory[0] = controller.predict(obs[:, : controller.observation_space.shape[0]], memory[0])
+            return actions
+
+        return policy
+
+    return start
+
+
+def heater_pi(envs: list) -> Policy:
+    loops = [PI() for _ in envs]
+    return lambda obs: np.array([loop.act(one) for loop, one in zip(loops, obs, strict=True)])
+
+
+def rooms_pi(settings: np.ndarray) -> Callable[[list], Policy]:
+    def start(envs: list) -> Policy:
+        loops = TwoPIs(*np.exp(settings).reshape(2, 2))
+        loops.reset(np.array([env.power for env in envs]))
+        return loops.act
+
+    return start
+
+
+def write_log(file: Path, env: Any, start: Callable[[list], Policy], header: str, columns: int) -> None:
+    obs, rows = env.reset(seed=500)[0], []
+    policy = start([env])
+    for step in range(DAY):
+        action = policy(obs[None])[0].round(2)
+        rows.append([10 * step, *obs[:columns], *action])
+        obs = env.step(action)[0]
+    np.savetxt(file, rows, "%.2f", ",", header=f"timestamp,{header}", comments="")
+
+
+def trained(overrides: str, make: Callable, root: Path, upset: bool = False) -> Iterator[dict[str, Any]]:
+    for seed in range(3):
+        began = time.process_time()
+        controller = rlloop.learn(None, [*overrides.split(), f"seed={seed}", f"hydra.run.dir={root}/{seed}"])
+        row = {"agent": "rlloop", "seed": seed, "cpu_seconds": time.process_time() - began, "peak_mb": peak_mb()}
+        if (fit := root / f"{seed}/fit.json").exists():
+            row |= {key: json.loads(fit.read_text())[key] for key in ("history", "horizon", "trust")}
+        row |= judge(make, learned(controller))
+        yield row | ({"from_92": judge(make, learned(controller), temperature=92)["first_under"]} if upset else {})
+
+
+def heater(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
+    if log is None:
+        write_log(log := root / "log.csv", Heater(length=DAY), heater_pi, "TIC101.PV,TIC101.SP,TIC101.OP", 2)
+    yield {
+        "agent": "PI",
+        **judge(Heater, heater_pi),
+        "from_92": judge(Heater, heater_pi, temperature=92)["first_under"],
+    }
+    settings = f"dataset={log} signals.time=timestamp {BOUNDS} {HEATER} move_cost=0.1 limits.high=[{LIMIT}]"
+    yield from trained(settings, Heater, root, upset=True)
+    shutil.copy(root / "0/fit.png", HERE.parent / "docs/images/heater_fit.png")
+
+
+def online(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
+    known = f"reward=experiments.plants.tracking signals.setpoints=[1] move_cost=0.1 limits.high=[{LIMIT}]"
+    yield from trained(
+        f"env.id=experiments.heater:Heater-v0 steps=3000 eval.episodes=0 device=cpu {known}", Heater, root
+    )
+
+
+def rooms(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
+    def cost(settings: np.ndarray) -> float:
+        return judge(Rooms, rooms_pi(settings), range(20))["cost"]
+
+    tuned = minimize(cost, np.log([8, 8, 40, 40]), method="Nelder-Mead", options={"maxfev": 150}).x
+    yield {"agent": "PI", "gains and reset times": np.exp(tuned).tolist(), **judge(Rooms, rooms_pi(tuned))}
+    write_log(root / "log.csv", Rooms(DAY), rooms_pi(tuned), "T1,T2,S1,S2,outside,P1,P2", 5)
+    yield from trained(f"dataset={root}/log.csv {BOUNDS} {ROOMS} move_cost={MOVE_COST}", Rooms, root)
+
+
+def main() -> None:
+    cases = {"heater": heater, "online": online, "rooms": rooms}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", choices=cases)
+    parser.add_argument("--log", type=Path)
+    args = parser.parse_args()
+    for case in args.cases:
+        with scratch() as root:
+            save(f"plant_{case}", [shown(row) for row in cases[case](root, args.log)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""How far a rollout goes past the user's limits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlloop.envs.actions import Actions
+from rlloop.protocols import Model, Trajectories, TransitionFunction
+
+
+@dataclass
+class Limits:
+    model: Model
+    actions: Actions
+    low: Tensor  # [O], infinite where there is none
+    high: Tensor
+    function: TransitionFunction | None  # -> [M] or [M,K]; above 0 is a breach
+    margins: Callable[[int], Tensor]  # H -> [H,O], the forecast's error at the accepted risk
+    units: Callable[[], Tensor]  # -> [O], one over each column's usual size
+
+    def __call__(self, paths: Trajectories) -> Tensor:
+        """-> the breach[E,B,P,N], summed over the steps up to any termination."""
+        obs, horizon = self.model.decode(paths.states), len(paths.actions)
+        margin = self.margins(horizon).view(horizon, 1, 1, 1, 1, -1)
+        beyond = torch.maximum(obs[1:] + margin - self.high, self.low - obs[1:] + margin)
+        breach = (beyond.clamp_min(0) * self.units()).sum(-1)
+        if self.function is not None:
+            before, action = (x.flatten(0, -2) for x in (obs[:-1], self.actions.decode(paths.actions)))
+            sides = [self.function(before, action, (obs[1:] + side).flatten(0, -2)) for side in (margin, -margin)]
+            breach = breach + torch.maximum(*(side.float() for side in sides)).clamp_min(0).view(*breach.shape, -1).sum(
+                -1
+            )
+        return breach.where(paths.terminated.cumsum(0) == paths.terminated, 0).sum(0)

@@ -1,0 +1,128 @@
+"""The ensemble for real plants: it remembers, knows each signal's role, and only corrects a linear model."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlloop.envs.actions import Actions
+from rlloop.models.ensemble import Ensemble, log_std
+from rlloop.models.mlp import MLP
+from rlloop.models.modules import Modules
+from rlloop.protocols import Prediction
+
+CALIBRATED = 128  # steps ahead for which errors are kept
+_EDGE = 3.0  # standard deviations from the data's mean, past which the network sees nothing new
+_OBSERVER = 0.02  # the share of each one-step error that joins the estimate of an unmeasured load
+
+
+class Layout(NamedTuple):
+    """A state is the observation, earlier readings and earlier actions, newest first, and the load on each column."""
+
+    observed: int
+    action_size: int
+    history: int
+    setpoints: tuple[int, ...] = ()
+    disturbances: tuple[int, ...] = ()
+
+    @property
+    def sizes(self) -> list[int]:
+        lags = self.history - 1
+        return [self.observed, lags * self.observed, lags * self.action_size, self.observed]
+
+    @property
+    def outputs(self) -> list[int]:
+        return [i for i in range(self.observed) if i not in (*self.setpoints, *self.disturbances)]
+
+    def causes(self) -> Tensor:
+        """[Z+A], 0 or 1: what the dynamics may see. From a closed loop, a set-point would seem to move the plant."""
+        reading = [float(i not in self.setpoints) for i in range(self.observed)]
+        state = reading * self.history + [1.0] * self.sizes[2] + [0.0] * self.observed
+        return torch.tensor(state + [1.0] * self.action_size, dtype=torch.float32)
+
+
+class Plant(Ensemble):
+    """Each output's change is linear in the state and the action, plus `trust` times the network's correction.
+
+    Set-points and disturbances are held. The network's inputs are clamped, so far from the data the plant is linear.
+    """
+
+    def __init__(self, layout: Layout, actions: Actions, net: MLP | Modules, learns_reward: bool) -> None:
+        super().__init__(sum(layout.sizes), net, layout.observed)
+        self.layout, self.history, self._actions, zeros = layout, layout.history, actions, net.params.new_zeros
+        self._causes, self._moving = layout.causes().to(self.device), zeros(layout.observed)
+        self._moving[layout.outputs] = 1
+        self._not_load = 1 - torch.cat([zeros(sum(layout.sizes[:3])), zeros(layout.observed) + 1])
+        self._two_views = learns_reward and bool(layout.setpoints)
+        inputs = len(self._causes)
+        self.centre, self.slopes, self.drift = zeros(inputs), zeros(inputs, layout.observed), zeros(layout.observed)
+        self.to_rest = zeros(layout.observed, layout.action_size)  # a change -> the steady action that would cause it
+        self.trust = zeros(())
+        self.errors = zeros(CALIBRATED, layout.observed)  # root mean square, on rows that had not been trained on
+
+    def tensors(self) -> dict[str, Tensor]:
+        own = ("centre", "slopes", "drift", "to_rest", "trust", "errors")
+        return super().tensors() | {name: getattr(self, name) for name in own}
+
+    def initial(self, batch: int) -> Tensor:
+        return self.centre.new_zeros(batch, self.state_size)
+
+    def observe(self, carry: Tensor, obs: Tensor, previous_action: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+        """The carry is the last state. Its errors build up the load, which removes any steady offset."""
+        point = self._actions.encode(previous_action.nan_to_num())
+        expected = self.step(*(x.expand(self.members, -1, -1) for x in (carry, point))).state.mean(0)
+        seen, *past, load = expected.split(self.layout.sizes, -1)
+        moved = torch.cat([obs, *past, load + _OBSERVER * self._moving * (obs - seen)], -1)
+        z = torch.where(first[:, None], self._at_rest(obs, previous_action), moved)
+        return z, z
+
+    def recall(self, obs: Tensor, past: Tensor | None) -> Tensor:
+        """Before the earliest reading and action, the plant is taken to have rested there."""
+        if past is None or self.history == 1:
+            return self._at_rest(obs, obs.new_full((len(obs), self._actions.width), torch.nan))
+        size, known = self.layout.observed, past[..., 0].isfinite().sum(1, keepdim=True)
+        index = torch.arange(self.history - 1, device=self.device).minimum(known - 1).clamp_min(0)
+        past = past.gather(1, index[..., None].expand_as(past))
+        lags = [past[..., :size].flatten(1), self._actions.encode(past[..., size:]).flatten(1)]
+        return torch.where(known > 0, torch.cat([obs, *lags, torch.zeros_like(obs)], 1), self.recall(obs, None))
+
+    def decode(self, z: Tensor) -> Tensor:
+        return z[..., : self.layout.observed]
+
+    def normalise(self, z: Tensor) -> Tensor:
+        return (super().normalise(z) * self._not_load).clamp(-_EDGE, _EDGE)
+
+    def views(self, z: Tensor) -> list[Tensor]:
+        whole = self.normalise(z)
+        return [whole * self._causes[: self.state_size], *[whole] * self._two_views]
+
+    def linear(self, z: Tensor, action: Tensor) -> Tensor:
+        """z[*,Z], action[*,A] -> the change[*,O]"""
+        return (torch.cat([z, action], -1) - self.centre) @ self.slopes + self.drift
+
+    def unexplained(self, z: Tensor, action: Tensor, next_z: Tensor) -> Tensor:
+        return (self.decode(next_z) - self.decode(z) - self.linear(z, action)) * self._moving
+
+    def step(self, z: Tensor, action: Tensor, noise: Tensor | None = None) -> Prediction:
+        heads, scale = self.heads, self.targets.std
+        outs = [self.net(torch.cat([view, action], -1).mT).mT for view in self.views(z)]
+        means = [out[..., heads.means] * scale + self.targets.mean for out in outs]
+        obs, readings, actions, load = z.split(self.layout.sizes, -1)
+        change = self.linear(z, action) + self.trust * means[0][..., heads.change] + load
+        if noise is not None:
+            spread = log_std(outs[0][..., heads.change_spreads]).exp() * scale[heads.change]
+            change = change + spread * noise[..., heads.change]
+        older = [torch.cat(pair, -1)[..., : pair[1].shape[-1]] for pair in ((obs, readings), (action, actions))]
+        ended = (outs[-1][..., heads.end] > 0) * self.can_end
+        paid = (means[-1][..., heads.reward], means[-1][..., heads.end_reward])
+        return Prediction(torch.cat([obs + change * self._moving, *older, load], -1), *paid, ended)
+
+    def _at_rest(self, obs: Tensor, action: Tensor) -> Tensor:
+        """obs[M,O] under action[M,V] for ever. Where that is NaN, under the action that would hold it there."""
+
+        def resting(point: Tensor) -> Tensor:
+            return torch.cat([obs.repeat(1, self.history), point.repeat(1, self.history - 1), 0 * obs], 1)
+
+        usual = self.centre[self.state_size :].expand(len(obs), -1)
+        holding = (usual - self.linear(resting(usual), usual) @ self.to_rest).clamp(-1, 1)
+        return resting(holding.where(action.isnan().any(1, keepdim=True), self._actions.encode(action)))
