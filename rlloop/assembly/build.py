@@ -139,7 +139,7 @@ def _ensemble(
     config: Config, observed: int, layout: Layout | None, actions: Actions, goal: Goal, rng: Generator
 ) -> Ensemble:
     model, device = config.model, actions.device
-    n_in, n_out = (sum(layout.sizes) if layout else observed) + actions.size, Heads(observed).outputs
+    n_in, n_out = (layout.summary().shape[1] if layout else observed) + actions.size, Heads(observed).outputs
     net: MLP | Modules
     if model.network is not None:
         net = make_network(model, n_in, n_out, device, rng.initial_seed())

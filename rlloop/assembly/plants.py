@@ -59,7 +59,7 @@ def identify(config: Config, table: Table, observation_space: Space, action_spac
     points = actions.encode(torch.tensor(actions.from_env(log.actions), dtype=torch.float32))
     layout = layout_of(config, observation_space, actions.size, 1)
     history, horizon = linear.identify(torch.tensor(log.obs), points.double(), torch.tensor(log.ages), layout)
-    return dict(zip(FOUND, (history, horizon, min(5000, 500 + len(points) // 5)), strict=True))
+    return dict(zip(FOUND, (history, horizon, min(5000, 2000 + len(points) // 4)), strict=True))
 
 
 @dataclass

@@ -34,6 +34,19 @@ class Layout(NamedTuple):
     def outputs(self) -> list[int]:
         return [i for i in range(self.observed) if i not in (*self.setpoints, *self.disturbances)]
 
+    def summary(self) -> Tensor:
+        """[Z,S]: averages over spans of the past that double in length. A network would overfit on every step."""
+
+        def spans(lags: range) -> Tensor:
+            table = torch.tensor(
+                [[lag.bit_length() == n for n in sorted({*map(int.bit_length, lags)})] for lag in lags]
+            )
+            return (table.float() / table.sum(0)).view(len(lags), table.shape[-1])
+
+        eyes = [torch.eye(n, dtype=torch.float32) for n in (self.observed, self.action_size)]
+        blocks = map(torch.kron, (spans(range(self.history)), spans(range(1, self.history))), eyes)
+        return torch.block_diag(*blocks, eyes[0][:, :0])
+
     def causes(self) -> Tensor:
         """[Z+A], 0 or 1: what the dynamics may see. From a closed loop, a set-point would seem to move the plant."""
         reading = [float(i not in self.setpoints) for i in range(self.observed)]
@@ -54,7 +67,7 @@ class Plant(Ensemble):
         self._moving[layout.outputs] = 1
         self._not_load = 1 - torch.cat([zeros(sum(layout.sizes[:3])), zeros(layout.observed) + 1])
         self._two_views = learns_reward and bool(layout.setpoints)
-        inputs = len(self._causes)
+        self._summary, inputs = layout.summary().to(self.device), len(self._causes)
         self.centre, self.slopes, self.drift = zeros(inputs), zeros(inputs, layout.observed), zeros(layout.observed)
         self.to_rest = zeros(layout.observed, layout.action_size)  # a change -> the steady action that would cause it
         self.trust = zeros(())
@@ -94,7 +107,7 @@ class Plant(Ensemble):
 
     def views(self, z: Tensor) -> list[Tensor]:
         whole = self.normalise(z)
-        return [whole * self._causes[: self.state_size], *[whole] * self._two_views]
+        return [view @ self._summary for view in (whole * self._causes[: self.state_size], *[whole] * self._two_views)]
 
     def linear(self, z: Tensor, action: Tensor) -> Tensor:
         """z[*,Z], action[*,A] -> the change[*,O]"""
