@@ -128,10 +128,7 @@ class Controller:
             self._parts.rehearse(obs[None], self._optimism)
 
     def _need_reward(self) -> None:
-        config = self._parts.config
-        if config.from_table and not (
-            self._agent.imagination.goal.reward or config.signals.reward or not self._offline
-        ):
+        if self._parts.config.model_only:
             raise UserError("this run is a model only: to act, it needs reward=, signals.reward or signals.setpoints")
 
     def _actions(self, actions: Any, name: str) -> np.ndarray:

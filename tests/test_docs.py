@@ -18,7 +18,7 @@ from rlloop.support.keys import dotted
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
 
 
-@pytest.mark.parametrize("page", ["environments", "planners", "config", "runs", "datasets", "sweeps"])
+@pytest.mark.parametrize("page", ["environments", "planners", "config", "runs", "datasets", "plants", "sweeps"])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     blocks = re.findall(r"^```(python|bash|yaml)\n(.*?)^```", (ROOT / f"docs/{page}.md").read_text(), re.M | re.S)
@@ -40,7 +40,9 @@ def test_the_reference_lists_every_key_with_its_default():
     rows = re.findall(r"^\| `([\w.]+)` \| `([^`]+)` \|", (ROOT / "docs/config.md").read_text(), re.M)
     listed = {key: yaml.safe_load(default) for key, default in rows if "," not in default or "[" in default}
     tree = compose(["env=gym"])[0]
-    tree["planner"] = {key: tree["planner"][key] for key in ("horizon", "population", "iterations", "force_offsets")}
+    tree["planner"] = {
+        key: tree["planner"][key] for key in ("horizon", "population", "iterations", "knots", "force_offsets")
+    }
     plain = {key: PLAIN[key] if value == "auto" and key in PLAIN else value for key, value in dotted(tree).items()}
     assert listed == plain | {"env.kwargs": {}, "model.kwargs": {}, "buffer.device": "${device}"}
 

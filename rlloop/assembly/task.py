@@ -72,6 +72,8 @@ def env_maker(config: Config, source: EnvSource = None, **extra: str) -> Callabl
 def _open_envs(config: Config, source: EnvSource, stack: ExitStack) -> Task:
     if config.env.action_low is not None:
         raise UserError("env.action_low and env.action_high stand in for an env: with one, use env.wrappers")
+    if config.model_only:
+        raise UserError("with an env, a table needs reward=, signals.reward or signals.setpoints; or else use env=gym")
     if isinstance(source, gym.Env) and config.env.kwargs:
         raise UserError("env.kwargs are for making an env, and this one is made: pass a function instead")
     make, count = env_maker(config, source), config.num_envs

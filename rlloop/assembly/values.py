@@ -60,6 +60,8 @@ def settle(
     begun = {key: value for key, value in dotted(earlier or {}).items() if not under(key, MAY_CHANGE)}
     signals, forced = config.signals, "value.kind" not in config.auto and kind_of(config).leads
     plant = plant_recipe(sizes) if config.from_table or signals.setpoints or signals.disturbances else {}
+    if "value.kind" not in config.auto:  # whoever chooses a kind wants a value
+        plant.pop("value.learned", None)
     choices = {"value.kind": _best_kind(config, sizes), "planner.force_offsets": forced}
     choices |= {"model.linear": config.model.history > 1 or config.limits.on_state}
     config = config.following({key: begun.get(key, choice) for key, choice in choices.items()} | plant | (found or {}))

@@ -11,7 +11,7 @@ _RIDGE = 1e-5  # on standardised inputs
 _NEARLY_STABLE = 1.02  # a plant that grows more slowly than this in a step is taken to be stable, and misjudged
 _HISTORIES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
 _ENOUGH = 16  # where any memory helps, this much filters noise and improves long forecasts, though not the next step
-_FOLDS, _ROWS = 5, 20_000
+_FOLDS, _ROWS, _WEIGHTS = 5, 20_000, 1000
 
 
 class Fit(NamedTuple):
@@ -68,7 +68,11 @@ def identify(obs: Tensor, points: Tensor, ages: Tensor, layout: Layout) -> tuple
     channels = layout.observed + layout.action_size
     # A row is usable if the next continues its segment. A history leaves half of those, and five for each weight.
     usable = [(k, ((ages[:-1] >= k - 1) & (ages[1:] > 0)).nonzero()[:, 0]) for k in _HISTORIES]
-    options = [(k, rows) for k, rows in usable if k == 1 or len(rows) >= max(5 * k * channels, len(usable[0][1]) / 2)]
+    options = [
+        (k, rows)
+        for k, rows in usable
+        if k == 1 or (len(rows) >= max(5 * k * channels, len(usable[0][1]) / 2) and k * channels <= _WEIGHTS)
+    ]
     rows = options[-1][1][:: -(-len(options[-1][1]) // _ROWS)]
     changes, errors, fits = (obs[rows + 1] - obs[rows]).double(), {}, {}
     for k, _ in options:

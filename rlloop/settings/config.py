@@ -171,6 +171,11 @@ class Config:
     def from_table(self) -> bool:
         return is_table(self.sources)
 
+    @property
+    def model_only(self) -> bool:
+        """Whether nothing says what a table's steps are worth."""
+        return self.from_table and not (self.reward or self.signals.reward or self.signals.setpoints)
+
     def plain(self) -> dict[str, Any]:
         tree = asdict(self)
         del tree["auto"]

@@ -261,7 +261,8 @@ def test_signals_may_be_keys_of_a_dict(tmp_path):
         ("model.history=2 backend=fused", "model.linear has no fast path"),
         ("model.history=2 model.linear=false", "need model.linear=true"),
         ("env.id=CartPole-v1 limits.move=1", "needs Box actions"),
-        ("dataset=log.csv", "needs its columns named"),
+        ("dataset=log.csv reward=toys.near_corner", "needs its columns named"),
+        ("dataset=log.csv signals.outputs=[y] signals.actions=[u]", "with an env, a table needs reward="),
     ],
 )
 def test_refusals(arguments, words):
