@@ -164,7 +164,7 @@ def test_overrides_as_a_dict_and_the_controllers_config(tmp_path):
 
 
 def test_the_printed_settings_are_plain(capsys):
-    call(train, "env=hopper", "--cfg", "job")
+    call(train, "env=gym", "--cfg", "job")
     text = capsys.readouterr().out
     assert "oc.select" not in text and yaml.safe_load(text)["planner"]["horizon"] == "auto"
     for flags in ("--help", "--hydra-help", "--info defaults", "--cfg job --resolve -p buffer"):

@@ -8,14 +8,8 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from rlloop.acting.moves import Knots, RateLimit
-from rlloop.imagine.imagination import Imagination
-from rlloop.models.value import Value, pushes
-from rlloop.protocols import Accelerator, Objective, Planner, Score
-from rlloop.support.errors import UserError
-
-_TIE = 1e-3  # in standard deviations of the value
-Found = tuple[Tensor, Tensor, dict[str, Tensor]]  # what a planner gives
+from rlloop.acting.search import Search
+from rlloop.protocols import Accelerator
 
 
 class Decision(NamedTuple):
@@ -34,25 +28,15 @@ class Decision(NamedTuple):
 class Agent:
     """Receding-horizon control. It keeps no state between decisions."""
 
-    def __init__(
-        self,
-        imagination: Imagination,
-        objective: Objective,
-        value: Value | None,
-        planner: Planner,
-        accelerator: Accelerator,
-        horizon: int,
-        proposals: int = 0,
-        offsets: bool = False,
-        knots: Knots | None = None,
-        rate: RateLimit | None = None,
-    ) -> None:
-        """With `offsets`, the planner's points are added to the prior's. With `knots`, they are moves."""
-        self._knots, self.rate = knots, rate
-        self.imagination, self.objective, self.value, self.planner = imagination, objective, value, planner
-        self.model, self.actions, self.device = imagination.model, imagination.actions, imagination.actions.device
-        self._horizon, self._proposals, self._offsets = horizon, proposals, offsets
-        self._gradients = bool(getattr(planner, "needs_gradients", False))
+    def __init__(self, search: Search, accelerator: Accelerator) -> None:
+        self._search, self._gradients = search, search.needs_gradients
+        self.imagination, self.objective, self.value = search.imagination, search.objective, search.value
+        self.model, self.actions, self.device = (
+            self.imagination.model,
+            self.imagination.actions,
+            self.imagination.actions.device,
+        )
+        self.planner, self.rate = search.planner, search.rate
         self._rng, self.turn = Generator(self.device if self.device.type == "cuda" else "cpu"), _Turn()
         self._stat_names: list[str] = []
         self._decide, self._fixed_batch = accelerator.compile(self.decide, []), accelerator.fixed_batch
@@ -97,7 +81,7 @@ class Agent:
         """[B]: whether holding action[B,V] for the horizon is expected to break a limit."""
         z = self._observe(_packed(obs, first, last), last.carry)[1]
         points = self.actions.encode(torch.tensor(action, device=self.device))
-        paths = self.imagination.unroll(z, points[:, None, None].expand(-1, 1, self._horizon, -1), None)
+        paths = self.imagination.unroll(z, points[:, None, None].expand(-1, 1, self._search.horizon, -1), None)
         return (self.objective(paths) < self.objective.returns(paths))[:, 0].cpu().numpy()
 
     def decide(
@@ -109,8 +93,7 @@ class Agent:
         """
         carry, z, previous, first = self._observe(inputs, carry)
         plan = torch.where(first.view(-1, *[1] * (plan.ndim - 1)), self.planner.init(len(z)), plan)
-        search = self._search_offsets if self._offsets else self._search_moves if self._knots else self._search_actions
-        point, plan, stats = search(z, previous, plan.detach() if self._gradients else plan, rng, optimism)
+        point, plan, stats = self._search(z, previous, plan.detach() if self._gradients else plan, rng, optimism)
         action = self.actions.decode(self.actions.break_ties(point.float().nan_to_num(0.0).clamp(-1, 1), rng))
         action = self.rate.applied(action, previous) if self.rate else action
         self._stat_names = list(stats)
@@ -122,75 +105,6 @@ class Agent:
         obs, previous, flag = inputs.to(self.device).split_with_sizes([inputs.shape[1] - width - 1, width, 1], 1)
         first = flag.view(-1) > 0
         return *self.model.observe(carry, obs, previous, first), previous, first
-
-    def _search_actions(self, z: Tensor, previous: Tensor, plan: Tensor, rng: Generator, optimism: float) -> Found:
-        value, proposals = self.value, self._propose(z, rng)
-
-        def objective(candidates: Tensor) -> Tensor:
-            returns = self._score(z, previous, candidates, rng, optimism)
-            if proposals is None or value is None:
-                return returns
-            # Ties go to the prior. Where every safe plan scores the same, a free search drifts to the edge.
-            return returns.addcmul((candidates - proposals[:, :1]).square().mean((2, 3)), value.scale, value=-_TIE)
-
-        return self._search(objective, plan, rng, proposals)
-
-    def _search_offsets(self, z: Tensor, previous: Tensor, plan: Tensor, rng: Generator, optimism: float) -> Found:
-        """The planner's actions are added to the prior's, which steers each rollout back from a bad step."""
-        value = self.value
-        assert value is not None
-
-        def objective(offsets: Tensor) -> Tensor:
-            returns = self.objective(self.imagination.unroll(z, offsets, rng, True, previous), optimism)
-            return returns.addcmul(offsets.square().mean((2, 3)), value.scale, value=-_TIE)
-
-        prior_alone = z.new_zeros(len(z), 1, self._horizon, self.actions.size)
-        offset, plan, stats = self._search(objective, plan, rng, prior_alone)
-        return value.act(z) + offset, plan, stats
-
-    def _search_moves(self, z: Tensor, previous: Tensor, plan: Tensor, rng: Generator, optimism: float) -> Found:
-        """Each search starts from holding still, since the last one's knots have passed."""
-        knots, start = self._knots, self.actions.encode(previous).nan_to_num(0.0).clamp(-1, 1)
-        assert knots is not None
-
-        def objective(moves: Tensor) -> Tensor:
-            return self._score(z, previous, knots.spread(moves, start), rng, optimism)
-
-        still = z.new_zeros(len(z), 1, knots.count, self.actions.size)
-        move, plan, stats = self._search(objective, self.planner.init(len(z)), rng, still)
-        return knots.spread(torch.cat([move[:, None, None], still[:, :, 1:]], 2), start)[:, 0, 0], plan, stats
-
-    def _score(self, z: Tensor, previous: Tensor, points: Tensor, rng: Generator, optimism: float) -> Tensor:
-        points = self.rate.planned(points, previous) if self.rate else points
-        return self.objective(self.imagination.unroll(z, points, rng, previous=previous), optimism, capped=True)
-
-    def _search(self, objective: Score, plan: Tensor, rng: Generator, proposals: Tensor | None) -> Found:
-        """Holds the planner to its side of the seam, where a wrong shape could broadcast into nonsense."""
-        batch, size, name = len(plan), self.actions.size, type(self.planner).__name__
-
-        def checked(points: Tensor) -> Tensor:
-            if points.ndim != 4 or len(points) != batch or points.shape[3] != size:
-                raise UserError(f"{name} scored shape {tuple(points.shape)}: it must be ({batch}, N, H, {size})")
-            if points.requires_grad and not self._gradients:
-                raise UserError(f"{name} asks the objective for gradients: give its class `needs_gradients = True`")
-            returns = objective(points.float())
-            if points.requires_grad and torch.is_grad_enabled() and not returns.requires_grad:
-                raise UserError(f"{name} needs gradients, but these actions, reward and dynamics give none")
-            return returns
-
-        found = self.planner(checked, plan, rng, proposals)
-        if found[0].shape != (batch, size):
-            raise UserError(f"{name} gave an action of shape {tuple(found[0].shape)}: it must be {(batch, size)}")
-        return found
-
-    def _propose(self, z: Tensor, rng: Generator) -> Tensor | None:
-        """[B,K,H,A]: the prior's own rollout, then ones that it steers back after a random first push."""
-        if not self._proposals:
-            return None
-        offsets = z.new_zeros(len(z), self._proposals, self._horizon, self.actions.size)
-        offsets[:, 1:, 0] = pushes(offsets[:, 1:, 0].shape, rng, z.device)
-        paths = self.imagination.unroll(z, offsets, rng, follow_prior=True)
-        return paths.actions[:, 0, :, 0].permute(1, 2, 0, 3).nan_to_num(0.0)
 
 
 class _Turn:

@@ -8,6 +8,7 @@ from torch import Generator, Tensor
 
 from rlloop.acting.agent import Agent
 from rlloop.acting.moves import Knots
+from rlloop.acting.search import Search
 from rlloop.assembly import plants
 from rlloop.assembly.parts import Parts
 from rlloop.assembly.sizes import check_agent
@@ -98,7 +99,7 @@ def build(
     if goal.termination is not None and goal.terminal_reward <= 0:  # an end that pays is a goal, not a danger
         objective.breaches.append(imagination.stranded)
     search = (config.planner.horizon, config.value.proposals if value else 0, offsets, knots, rate)
-    agent = Agent(imagination, objective, value, planner, accelerator, *search)
+    agent = Agent(Search(imagination, objective, value, planner, *search), accelerator)
     return Parts(config, observation_space, actions, agent, ensemble, value, accelerator)
 
 

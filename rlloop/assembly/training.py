@@ -61,9 +61,10 @@ def train(
         saved = checkpoint.read(path) if (path / checkpoint.NAME).exists() else None
         earlier = folder.saved_config(path, saved)
         task = open_task(config, source, dataset, list(map(rebuild, saved["spaces"])) if saved else None, stack)
-        spaces, found = (task.observation_space, task.action_space), None
+        spaces, found, began = (task.observation_space, task.action_space), None, time.perf_counter()
         if isinstance(dataset, Table):
             found = {key: dotted(earlier)[key] for key in FOUND} if earlier else identify(config, dataset, *spaces)
+        identifying = time.perf_counter() - began
         config = settle(config, Sizes.of(*spaces), earlier, found)
         if earlier is not None and (differences := fixed_differences(earlier, config.plain())):
             raise UserError(
@@ -74,9 +75,11 @@ def train(
             warnings.warn(f"{path} has no checkpoint, so its run starts again; any logs are copied first", stacklevel=1)
         run = _Run(config, path, task, Origin(source, task, dataset), saved)
         run.loop.callback = callback
+        run.loop.progress.train_seconds += identifying
         stack.enter_context(closing(run.open_folder(saved)))
         with run.loop.signals:
             run.save()  # so that logs never stand without a checkpoint
+            folder.write_config(path, checkpoint.plain(config.plain()))
             run.loop.run(config.steps)
         run.report_fit()
         return run.parts, run.summary()
@@ -123,7 +126,6 @@ class _Run:
     def open_folder(self, saved: dict[str, Any] | None) -> Logs:
         settings = checkpoint.plain(self._config.plain())
         folder.keep_edits(self._path, saved["config"] if saved else None, self.summary().keys())
-        folder.write_config(self._path, settings)
         self._logs = Logs(self._path, self.loop.step, saved["training"]["log_bytes"] if saved else 0, dotted(settings))
         return self._logs
 

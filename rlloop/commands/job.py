@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 from shlex import quote
 from typing import Any
@@ -29,14 +29,16 @@ def job(composed: DictConfig) -> float | None:
     made = Path(hydra.runtime.output_dir)
     try:
         tree, path = resolve(to_plain(composed), hydra.overrides.task, made)
-        _, summary = train(parse_config(tree), path)
+        with chdir(Path.cwd()):  # an env may leave it, and a sweep's next job has relative paths
+            _, summary = train(parse_config(tree), path)
     except Exception as error:
         if hydra.mode != RunMode.MULTIRUN:
             raise JobFailed from error
         reason = f"{error}\n" if isinstance(error, UserError) else traceback.format_exc()
         print(f"error in {made.name}: {reason}", end="", file=sys.stderr, flush=True)
         if not (made / folder.CONFIG).exists():  # so that a report lists it; a run that began shows as unfinished
-            write_text(made / folder.FAILURE, reason)
+            with suppress(UserError):
+                write_text(made / folder.FAILURE, reason)
         # An exception that cannot be pickled would take joblib's other jobs down with it.
         raise UserError("some jobs failed; the others are kept. Launch the sweep again to retry them") from None
     finally:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space, spaces
-from torch import Tensor
 
+from rlloop.data.buffer import ReplayBuffer
 from rlloop.envs.actions import make_actions
 from rlloop.envs.spaces import flatten, observation_size
 from rlloop.support.errors import UserError
@@ -61,6 +61,10 @@ class Checks:
     def structured(self, logged: Space, observations: Any) -> np.ndarray:
         """Observations from the space `logged`. Parts are matched by name, since Minari sorts a Dict's keys."""
         if not isinstance(self._space, spaces.Dict | spaces.Tuple) or type(logged) is not type(self._space):
+            if isinstance(logged, spaces.Dict) and len(logged) > 1:
+                self.doubts[f"its parts are flattened in the order {', '.join(logged)}: check that the env's are"] = (
+                    None
+                )
             own = observations if isinstance(observations, np.ndarray) else flatten(logged, observations)
             return self.observations("observations", own)
         return self.numbers("observations", flatten(self._space, observations), 0, (self.size,))
@@ -75,7 +79,7 @@ class Checks:
 
     def first_outside(self, actions: np.ndarray) -> int | None:
         """The first of actions[M,V] that is not in the space."""
-        inside = self._actions.allows(torch.tensor(self._actions.from_env(actions), dtype=torch.float32))
+        inside = self._actions.allows(torch.from_numpy(self._actions.from_env(actions).astype(np.float32)))
         return None if inside.all() else int(inside.int().argmin())
 
 
@@ -93,18 +97,27 @@ def count_rows(arrays: Mapping[str, Any]) -> int:
     return count
 
 
-def jumps(states: Tensor, next_states: Tensor, dones: Tensor) -> np.ndarray:
-    """[M,O], [M,O], [M,1] -> the rows that look like resets: most of the moving columns jump in them."""
-    if not len(states):
+def jumps(buffer: ReplayBuffer) -> np.ndarray:
+    """The rows that look like resets, in a buffer that has not wrapped."""
+    if not buffer.size:
         return np.zeros(0, int)
-    stride, piece = math.ceil(states.numel() / _SAMPLE), max(1, _SAMPLE // states.shape[1])
-    sample = torch.randperm(len(states), generator=torch.Generator().manual_seed(0))[: len(states) // stride]
-    usual = np.quantile((next_states[sample] - states[sample]).abs().cpu().numpy(), 1 - _RARE, axis=0)
-    moving, found = usual > 0, []
-    for before, after, ended in zip(states.split(piece), next_states.split(piece), dones.split(piece), strict=True):
-        far = (after - before).abs().cpu().numpy()[:, moving] > _JUMP * usual[moving]
-        found.append((3 * far.sum(1) >= max(1, moving.sum())) & (ended[:, 0] == 0).cpu().numpy())
-    return np.concatenate(found).nonzero()[0]
+    states, next_states = buffer.states[: buffer.size], buffer.next_states[: buffer.size]
+    sample = torch.randperm(buffer.size, generator=torch.Generator().manual_seed(0))[
+        : (piece := _SAMPLE // states.shape[1])
+    ]
+    usual = (next_states[sample] - states[sample]).abs().quantile(1 - _RARE, dim=0)
+    moving, sizes = usual > 0, []
+    if not moving.any():
+        return np.zeros(0, int)
+    for before, after in zip(states.split(piece), next_states.split(piece), strict=True):
+        ratios = (after - before).abs()[:, moving] / usual[moving]
+        sizes.append(ratios.topk(math.ceil(ratios.shape[1] / 3)).values[:, -1])  # a third of the columns go this far
+    size, going = torch.cat(sizes), buffer.dones[: buffer.size, 0] == 0
+    found, last = (size > _JUMP) & going, buffer.truncated[: buffer.size, 0] & going
+    # Flags that are a row late put a reset in every episode's last row, where smaller jumps are telling too.
+    if last.sum() > 2 and size[last].median() > _JUMP / 2:
+        found |= last & (size > 1)
+    return found.nonzero()[:, 0].cpu().numpy()
 
 
 def _refuse_rows(name: str, bad: np.ndarray | np.bool_, start: int, problem: str) -> None:

@@ -170,7 +170,7 @@ def _import_minari(dataset: Any, buffer: ReplayBuffer, checks: Checks) -> list[s
 
 def _jump_doubts(buffer: ReplayBuffer, numbers: np.ndarray) -> list[str]:
     """`numbers` are the stored rows' own in the log."""
-    found = numbers[jumps(buffer.states[: buffer.size], buffer.next_states[: buffer.size], buffer.dones[: buffer.size])]
+    found = numbers[jumps(buffer)]
     listed = ", ".join(map(str, found[:8])) + (f" and {len(found) - 8} more" if len(found) > 8 else "")
     advice = "If those are resets, the model will learn them as steps: set timeouts on each episode's last row"
     return [f"the observation jumps far more than usual after row {listed}. {advice}"] if len(found) else []

@@ -76,6 +76,8 @@ class DiscreteActions:
     def __init__(
         self, space: spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary, device: torch.device
     ) -> None:
+        if math.prod(space.shape or ()) > MAX_ACTION_SIZE:
+            raise UserError(f"the actions have shape {space.shape}, and the limit is {MAX_ACTION_SIZE} choices")
         if isinstance(space, spaces.MultiBinary):
             counts, starts = np.full(math.prod(space.shape), 2), np.zeros(math.prod(space.shape))
         else:

@@ -60,8 +60,10 @@ class FusedRollout:
             unroll(*arguments, 0, 1)
         else:
             shares = min(threads, getattr(numba.config, "NUMBA_NUM_THREADS", 1))
+            before = numba.get_num_threads()
             numba.set_num_threads(shares)
             unroll_threaded(*arguments, shares)
+            numba.set_num_threads(before)
             torch.set_num_threads(threads)  # Numba's OpenMP pool may be torch's too
 
         view = out[..., :rows].reshape(*out.shape[:3], batch, particles, count).transpose(1, 0, 3, 4, 5, 2)

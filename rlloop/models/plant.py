@@ -66,7 +66,7 @@ class Plant(Ensemble):
         self._causes, self._moving = layout.causes().to(self.device), zeros(layout.observed)
         self._moving[layout.outputs] = 1
         self._not_load = 1 - torch.cat([zeros(sum(layout.sizes[:3])), zeros(layout.observed) + 1])
-        self._two_views = learns_reward and bool(layout.setpoints)
+        self._learns_reward, self._two_views = learns_reward, learns_reward and bool(layout.setpoints)
         self._summary, inputs = layout.summary().to(self.device), len(self._causes)
         self.centre, self.slopes, self.drift = zeros(inputs), zeros(inputs, layout.observed), zeros(layout.observed)
         self.to_rest = zeros(layout.observed, layout.action_size)  # a change -> the steady action that would cause it
@@ -117,18 +117,26 @@ class Plant(Ensemble):
         return (self.decode(next_z) - self.decode(z) - self.linear(z, action)) * self._moving
 
     def step(self, z: Tensor, action: Tensor, noise: Tensor | None = None) -> Prediction:
+        obs, readings, actions, load = z.split(self.layout.sizes, -1)
+        change, nothing = self.linear(z, action) + load, z.new_zeros(z.shape[:2])
+        learned = Prediction(nothing[..., None], nothing, nothing, nothing)
+        # The network is most of the cost, and often has no say.
+        if not z.is_cpu or self._learns_reward or noise is not None or self.trust or self.can_end:
+            learned = self._learned(z, action, noise)
+        older = [torch.cat(pair, -1)[..., : pair[1].shape[-1]] for pair in ((obs, readings), (action, actions))]
+        return learned._replace(state=torch.cat([obs + (change + learned.state) * self._moving, *older, load], -1))
+
+    def _learned(self, z: Tensor, action: Tensor, noise: Tensor | None) -> Prediction:
+        """The network's part of a step, with its correction[E,M,O] in place of a state."""
         heads, scale = self.heads, self.targets.std
         outs = [self.net(torch.cat([view, action], -1).mT).mT for view in self.views(z)]
         means = [out[..., heads.means] * scale + self.targets.mean for out in outs]
-        obs, readings, actions, load = z.split(self.layout.sizes, -1)
-        change = self.linear(z, action) + self.trust * means[0][..., heads.change] + load
+        correction = self.trust * means[0][..., heads.change]
         if noise is not None:
             spread = log_std(outs[0][..., heads.change_spreads]).exp() * scale[heads.change]
-            change = change + spread * noise[..., heads.change]
-        older = [torch.cat(pair, -1)[..., : pair[1].shape[-1]] for pair in ((obs, readings), (action, actions))]
+            correction = correction + spread * noise[..., heads.change]
         ended = (outs[-1][..., heads.end] > 0) * self.can_end
-        paid = (means[-1][..., heads.reward], means[-1][..., heads.end_reward])
-        return Prediction(torch.cat([obs + change * self._moving, *older, load], -1), *paid, ended)
+        return Prediction(correction, means[-1][..., heads.reward], means[-1][..., heads.end_reward], ended)
 
     def _at_rest(self, obs: Tensor, action: Tensor) -> Tensor:
         """obs[M,O] under action[M,V] for ever. Where that is NaN, under the action that would hold it there."""

@@ -15,6 +15,7 @@ import rlloop
 from rlloop import ReplayBuffer, evaluate, train
 from rlloop.acting.agent import Agent
 from rlloop.acting.explorer import Explorer
+from rlloop.acting.search import Search
 from rlloop.assembly import values
 from rlloop.assembly.build import Reference
 from rlloop.data.sampler import Uniform
@@ -77,7 +78,7 @@ def test_a_model_with_memory_and_a_state_of_its_own():
     )
     planner = CEM(action_dim=1, horizon=4, population=128, iterations=5)
     agent = Agent(
-        Imagination(model, actions, goal, rollout, rollout), ExpectedReturn(goal), None, planner, Reference(), 4
+        Search(Imagination(model, actions, goal, rollout, rollout), ExpectedReturn(goal), None, planner, 4), Reference()
     )
     explorer, x, coming, seen = Explorer(agent, 1, 0, 0, 0), 0.0, 0.0, []
     for step in range(12):

@@ -135,12 +135,12 @@ def test_a_fault_names_the_array_and_the_row(name, row, value, words, monkeypatc
 
 def test_files_that_cannot_be_used():
     np.savez("log.npz", **small_log())
-    for name in ("cut.npz", "cut.hdf5", "log.csv"):
+    for name in ("cut.npz", "cut.hdf5", "log.mat"):
         Path(name).write_bytes(Path("log.npz").read_bytes()[:500])
     for source, words in {
         "cut.npz": "cut short",
         "cut.hdf5": "cut short",
-        "log.csv": "must end in",
+        "log.mat": "must end in",
         "no.npz": "no such file",
         "no/id-v0": "neither",
     }.items():

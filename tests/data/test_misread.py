@@ -80,7 +80,11 @@ def test_rows_that_jump_are_named_when_the_timeouts_are_off_by_one(late, env_id)
         obs = env.reset()[0] if any(ends) else after
     log = dict(zip(KEYS, map(np.array, zip(*rows, strict=True)), strict=True))
     np.savez("log.npz", **log | {"timeouts": np.roll(log["timeouts"], late)})
-    with pytest.warns(UserWarning, match=r"jumps .* row .*\d99") if late and "Pendulum-v1" in env_id else nullcontext():
+    with (
+        pytest.warns(UserWarning, match=r"jumps .* row .*\d99" if late < 0 else "row 199, 399, 599, 799, 999")
+        if late and "Pendulum-v1" in env_id
+        else nullcontext()
+    ):
         assert imported("log.npz", 1200, env.observation_space, env.action_space).size > 1190
 
 

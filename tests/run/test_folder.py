@@ -124,6 +124,8 @@ def test_an_env_that_changes_the_directory_moves_no_path(tmp_path):
     ]:
         os.chdir(tmp_path)
         call(module, *arguments)
+    call(train, "-m", *TINY, "env.id=Wandering-v0", "dataset=log.npz", "seed=0,1", "steps=5", "hydra.sweep.dir=sweep")
+    assert len(list(tmp_path.glob("sweep/*/checkpoint.pt"))) == 2
     assert len(np.load(tmp_path / "o.npz")["rewards"]) == 100 and (tmp_path / "run/evaluation/result.json").exists()
     assert not [file for file in (tmp_path / "deeper").rglob("*") if file.is_file()]
 
@@ -142,7 +144,7 @@ for size in (0, 500, 2000, 8000, 40000):
 """
     result = spawn("-B", "-c", script)
     named = re.findall(r"^could not write .*/(\w+).*File too large", result.stdout, re.M)
-    assert len(named) == 5 and {"config", "events", "checkpoint"} <= set(named) and not result.stderr, result.stderr
+    assert len(named) == 5 and {"events", "checkpoint", "metrics"} <= set(named) and not result.stderr, result.stderr
 
 
 def test_a_read_only_folder_gives_one_message(monkeypatch):
