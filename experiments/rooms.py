@@ -48,7 +48,7 @@ class Rooms(gym.Env):
     def _steps(self, shortest: int, longest: int, low: float, high: float) -> np.ndarray:
         count = self._length // shortest + 1
         levels, holds = self.np_random.uniform(low, high, count), self.np_random.integers(shortest, longest, count)
-        return np.repeat(levels, holds)
+        return np.repeat(levels, holds)[: self._length + 1]
 
     def _observe(self) -> np.ndarray:
         return np.float32([*self._air + self._noise[self._k], *self._targets[self._k], self._outside[self._k]])
