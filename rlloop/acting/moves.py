@@ -8,19 +8,23 @@ from rlloop.envs.actions import BoxActions
 
 
 class Knots:
-    """Plans that move at a few steps, close together at first, and hold still between them.
+    """Plans that move at a few steps, the first of which is now, and hold still between them.
 
-    A planner's point p is a move of 2 p^3. So zeros hold still, and most of its range is fine adjustments.
+    A plan is a sum of shapes: a step at each knot, and a pulse from now until each later one. A pulse could be made of
+    two steps, but a search would seldom find the pair. The planner sees all shapes as the columns of one step, and its
+    point p sizes a shape as 2 p^3. So zeros hold still, and most of its range is fine adjustments.
     """
 
     def __init__(self, count: int, horizon: int, device: torch.device) -> None:
-        times = [max(k, round((0.6 * horizon + 1) ** (k / max(1, count - 1))) - 1) for k in range(count)]
-        self.count = count
-        self._after = (torch.arange(horizon)[:, None] >= torch.tensor(times)).float().to(device)
+        times = [0, *(max(k, 0.4 * horizon / 2.4 ** (count - 1 - k)) for k in range(1, count))]
+        steps = torch.arange(horizon)[:, None] >= torch.tensor(times)
+        self._shapes = torch.cat([steps, ~steps[:, 1:]], 1).float().to(device)
+        self.shapes = self._shapes.shape[1]
 
-    def spread(self, moves: Tensor, start: Tensor) -> Tensor:
-        """moves[B,N,K,A], start[B,A] -> points[B,N,H,A]"""
-        return (start[:, None, None] + self._after @ (2 * moves**3)).clamp(-1, 1)
+    def spread(self, sizes: Tensor, start: Tensor) -> Tensor:
+        """sizes[B,N,1,S*A], start[B,A] -> points[B,N,H,A]"""
+        moves = 2 * sizes[:, :, 0].unflatten(2, (self.shapes, -1)) ** 3
+        return (start[:, None, None] + self._shapes @ moves).clamp(-1, 1)
 
 
 class RateLimit:

@@ -30,6 +30,7 @@ class Search:
         self.imagination, self.objective, self.value, self.planner = imagination, objective, value, planner
         self.horizon, self.rate, self.needs_gradients = horizon, rate, bool(getattr(planner, "needs_gradients", False))
         self._actions, self._proposals, self._offsets, self._knots = imagination.actions, proposals, offsets, knots
+        self._columns = self._actions.size * (knots.shapes if knots else 1)  # as the planner sees them
 
     def __call__(self, z: Tensor, previous: Tensor, plan: Tensor, rng: Generator, optimism: float) -> Found:
         """z[B,Z], the last action[B,V] or NaN, and plan[B,...] -> the point[B,A] to act on, the next plan and stats."""
@@ -69,9 +70,9 @@ class Search:
         def objective(moves: Tensor) -> Tensor:
             return self._score(z, previous, knots.spread(moves, start), rng, optimism)
 
-        still = z.new_zeros(len(z), 1, knots.count, self._actions.size)
+        still = z.new_zeros(len(z), 1, 1, self._columns)
         move, plan, stats = self._run(objective, self.planner.init(len(z)), rng, still)
-        return knots.spread(torch.cat([move[:, None, None], still[:, :, 1:]], 2), start)[:, 0, 0], plan, stats
+        return knots.spread(move[:, None, None], start)[:, 0, 0], plan, stats
 
     def _score(self, z: Tensor, previous: Tensor, points: Tensor, rng: Generator, optimism: float) -> Tensor:
         points = self.rate.planned(points, previous) if self.rate else points
@@ -79,7 +80,7 @@ class Search:
 
     def _run(self, objective: Score, plan: Tensor, rng: Generator, proposals: Tensor | None) -> Found:
         """Holds the planner to its side of the seam, where a wrong shape could broadcast into nonsense."""
-        batch, size, name = len(plan), self._actions.size, type(self.planner).__name__
+        batch, size, name = len(plan), self._columns, type(self.planner).__name__
 
         def checked(points: Tensor) -> Tensor:
             if points.ndim != 4 or len(points) != batch or points.shape[3] != size:

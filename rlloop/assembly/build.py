@@ -74,7 +74,8 @@ def build(
     check_agent(config, sum(layout.sizes) if layout else observed, actions.size, batch, device)
     goal, rate = _goal(config, actions, reward, termination), plants.rate_limit(config, actions)
     offsets, knots = _search_space(config, actions)
-    planner = make_planner(config.planner, actions.size, device, knots.count if knots else config.planner.horizon)
+    columns, steps = (knots.shapes * actions.size, 1) if knots else (actions.size, config.planner.horizon)
+    planner = make_planner(config.planner, columns, device, steps)
 
     rng = Generator().manual_seed(derive_seed(config.seed, "weights"))
     ensemble = None if dynamics else _ensemble(config, observed, layout, actions, goal, rng)

@@ -95,7 +95,7 @@ def identify(obs: Tensor, points: Tensor, ages: Tensor, layout: Layout) -> tuple
 
 
 def _horizon(responses: Tensor) -> int:
-    """Until half of each action's effect has come. Further ahead, a plan with few moves turns sluggish."""
+    """Until half of each action's effect has come. Further ahead, a plan of few moves turns sluggish."""
     sizes = responses.nan_to_num(0, 0, 0).abs().amax(2)
     reached = (sizes >= 0.5 * sizes.amax(0)).int().argmax(0).max()
     return int(reached.add(1).clamp(10, 100))

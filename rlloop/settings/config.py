@@ -41,7 +41,7 @@ class PlannerConfig:
     population: Positive
     iterations: Annotated[int, Range(1, 10_000)]
     force_offsets: bool
-    knots: Annotated[int, Range(0, 1000)]
+    knots: Annotated[int, Range(0, 20)]
     others: dict[str, Any]  # checked against the planner's own arguments
 
     @property

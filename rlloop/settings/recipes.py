@@ -94,7 +94,7 @@ def plant_recipe(sizes: Sizes) -> dict[str, Any]:
         "planner.horizon": 20,
         "planner.population": 64,
         "planner.iterations": 4,
-        "planner.knots": 6 if sizes.actions else 0,
+        "planner.knots": 3 if sizes.actions else 0,
         "planner.init_std": 1.0,
         "planner.std_ratio": 5.0,
         "planner.rank_decay": 0.6,
