@@ -9,7 +9,9 @@ from pathlib import Path
 
 from experiments.common import HERE, interleave, save, scratch, shown
 
-WORK = {"pendulum": "steps=1000", "cartpole": "steps=1500", "dmc_cheetah_run": "steps=4000"}
+# The settings that size the work are given, so that a changed default cannot pass for a change of speed.
+CHEETAH = "planner.population=64 planner.horizon=3 model.taper=2500 value.updates=1 explore.warmup=500"
+WORK = {"pendulum": "steps=1000", "cartpole": "steps=1500", "dmc_cheetah_run": f"steps=4000 {CHEETAH}"}
 
 
 def seconds(tree: Path, preset: str) -> float:
