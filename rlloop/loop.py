@@ -99,7 +99,9 @@ class Loop:
                 self.quitting.see(episode)
 
     def _warming_up(self, collector: Collector) -> bool:
-        wanted = self.warmup * (_LONGEST_WARMUP if collector.episodes < self.warmup_episodes else 1)
+        wanted = self.warmup * (
+            _LONGEST_WARMUP if self.warmup_episodes and collector.episodes < self.warmup_episodes else 1
+        )
         return self.schedule.source.added < wanted or not self.schedule.rounds or self.explorer.aimless
 
     def _close_step(self, steps: int) -> None:

@@ -46,13 +46,13 @@ class TapedMLP(MLP):
 
 
 class TapedTrainer(AutogradTrainer):
-    """It reads no tensor on the host, so a CUDA graph can hold a whole step."""
+    """It reads no GPU tensor on the host, so a CUDA graph can hold a whole step."""
 
     net: TapedMLP
 
     def __init__(self, net: TapedMLP, weight_decay: float) -> None:
         super().__init__(net, weight_decay)
-        self._layer_grads, self._betas = net.split(self.grad), net.params.new_tensor(BETAS)
+        self._layer_grads = net.split(self.grad)
 
     def differentiate(self, loss: Loss, inputs: Tensor, *given: Any) -> Tensor:
         if loss not in SLOPES:
@@ -67,8 +67,10 @@ class TapedTrainer(AutogradTrainer):
         mean, square = self.moments
         mean.lerp_(self.grad, 1 - BETAS[0])
         square.lerp_(self.grad.square().add_(EPSILON**2), 1 - BETAS[1])
-        first, second = 1 - self._betas ** self.steps.add_(1)
-        direction = (second / square).sqrt_().mul_(mean).div_(first).add_(self.net.params, alpha=self.weight_decay)
+        self.steps.add_(1)
+        steps: Any = float(self.steps) if self.steps.is_cpu else self.steps  # on a CPU, plain numbers cost less
+        unbias = (1 - BETAS[1] ** steps) ** 0.5 / (1 - BETAS[0] ** steps)
+        direction = square.rsqrt().mul_(mean).mul_(unbias).add_(self.net.params, alpha=self.weight_decay)
         self.net.params.addcmul_(direction, rate, value=-1)
 
     def _backward(self, tape: Tape, grad: Tensor) -> None:

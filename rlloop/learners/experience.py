@@ -44,4 +44,6 @@ class Experience:
             yield from zip((Steps(*batch) for batch in zip(*columns, strict=True)), some.split(group), strict=True)
 
     def _moved(self, steps: Steps) -> Steps:
+        if steps.states.device == self.actions.device:
+            return steps
         return Steps(*(column.to(self.actions.device) for column in steps if column is not None))

@@ -61,7 +61,7 @@ class StateValueLearner:
         imagined_start = self._usable[:, 0] > 0
         imagined, better = self._improve(z, rng, optimism)
         # A start with no finite imagined return teaches nothing, and its real one stands in for the statistics.
-        finite = imagined.isfinite()
+        finite = imagined > -math.inf  # NaN fails too
         imagined, weights = imagined.where(finite, seen[:, 0]), finite.float()
         targets = imagined.lerp(seen[:, 0], self._real_weight)
         targets[:half] = torch.where(imagined_start, imagined[:half], targets[:half])
