@@ -14,10 +14,9 @@ IMAGES = HERE.parent / "docs/images"
 PUBLISHED = {
     "dmc_cartpole_swingup": {"SimbaV2": 880, "TD-MPC2": 839},
     "dmc_walker_walk": {"TD-MPC2": 969, "SAC": 708},
-    "dmc_cheetah_run": {"MR.Q": 648, "TD-MPC2": 519, "SAC": 310},
+    "dmc_cheetah_run": {"XQC": 722, "TD-MPC2": 519, "SAC": 310},
     "hopper": {"MBPO": 3300, "SAC": 1103},
     "half_cheetah": {"SAC": 6156},
-    "reacher_easy": {"SAC": 540},
 }
 
 
@@ -53,7 +52,8 @@ def ablation() -> None:
 
 def control() -> None:
     page = Figure((9, 5), layout="constrained")
-    for axes, (suite, published) in zip(page.subplots(2, 3).flat, PUBLISHED.items(), strict=True):
+    for place, (suite, published) in zip(range(1, 6), PUBLISHED.items(), strict=True):
+        axes = page.add_subplot(2, 3, place)
         for row in (rows := read(suite)):
             steps, _, returns = np.array(row["curve"]).T
             axes.plot(steps / 1000, returns, ".-", color="C0", alpha=0.7, linewidth=1)

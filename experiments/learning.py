@@ -87,7 +87,6 @@ SUITES = {
     "dmc_walker_walk": {"walker-walk": Trial("env=dmc_walker_walk", quarters(100_000), 3, 10)},
     "hopper": {"Hopper-v5": Trial("env=hopper", quarters(100_000), 3, 10)},
     "half_cheetah": {"HalfCheetah-v5": Trial("env=gym env.id=HalfCheetah-v5", quarters(100_000), 3, 10)},
-    "reacher_easy": {"reacher-easy": Trial(control("reacher-easy"), quarters(100_000), 3, 10)},
     "tuning": {task: Trial(control(task), quarters(100_000), 1, 10) for task in TUNING},
     "offline": {"pendulum": Trial("env=pendulum dataset=LOG", (0,), 5)},
 }
