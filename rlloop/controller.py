@@ -159,9 +159,9 @@ class Controller:
 
     def _in_order(self, obs: Any) -> Any:
         """A table's signals may come by name."""
-        names = self._parts.config.signals.observed
         if not (isinstance(obs, Mapping) and self._parts.config.from_table) or self.observation_space.shape is None:
             return obs
+        names = self._parts.config.signals.observed
         if missing := [name for name in names if name not in obs]:
             raise UserError(f"the observation has no {missing[0]}: it needs {', '.join(names)}")
         return np.stack([obs[name] for name in names], -1)

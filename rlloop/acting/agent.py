@@ -31,11 +31,8 @@ class Agent:
     def __init__(self, search: Search, accelerator: Accelerator) -> None:
         self._search, self._gradients = search, search.needs_gradients
         self.imagination, self.objective, self.value = search.imagination, search.objective, search.value
-        self.model, self.actions, self.device = (
-            self.imagination.model,
-            self.imagination.actions,
-            self.imagination.actions.device,
-        )
+        self.model, self.actions = self.imagination.model, self.imagination.actions
+        self.device = self.actions.device
         self.planner, self.rate = search.planner, search.rate
         self._rng, self.turn = Generator(self.device if self.device.type == "cuda" else "cpu"), _Turn()
         self._stat_names: list[str] = []

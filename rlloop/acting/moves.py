@@ -33,7 +33,7 @@ class RateLimit:
         space, self._actions = actions.space, actions
         # A little less, so that no rounding of an action breaks it.
         rounding = np.spacing(np.maximum(np.abs(space.low), np.abs(space.high)).astype(np.float32)).ravel()
-        room = np.floor(most) + 0 * rounding if actions.whole else (np.array(most) - 2 * rounding).clip(0)
+        room = np.floor(most) if actions.whole else (np.array(most) - 2 * rounding).clip(0)
         self._most = torch.tensor(room, dtype=torch.float32, device=actions.device)
 
     def applied(self, action: Tensor, previous: Tensor) -> Tensor:

@@ -62,9 +62,8 @@ class Checks:
         """Observations from the space `logged`. Parts are matched by name, since Minari sorts a Dict's keys."""
         if not isinstance(self._space, spaces.Dict | spaces.Tuple) or type(logged) is not type(self._space):
             if isinstance(logged, spaces.Dict) and len(logged) > 1:
-                self.doubts[f"its parts are flattened in the order {', '.join(logged)}: check that the env's are"] = (
-                    None
-                )
+                order = ", ".join(logged)
+                self.doubts[f"its parts are flattened in the order {order}: check that the env's are"] = None
             own = observations if isinstance(observations, np.ndarray) else flatten(logged, observations)
             return self.observations("observations", own)
         return self.numbers("observations", flatten(self._space, observations), 0, (self.size,))
@@ -102,9 +101,8 @@ def jumps(buffer: ReplayBuffer) -> np.ndarray:
     if not buffer.size:
         return np.zeros(0, int)
     states, next_states = buffer.states[: buffer.size], buffer.next_states[: buffer.size]
-    sample = torch.randperm(buffer.size, generator=torch.Generator().manual_seed(0))[
-        : (piece := _SAMPLE // states.shape[1])
-    ]
+    piece = _SAMPLE // states.shape[1]
+    sample = torch.randperm(buffer.size, generator=torch.Generator().manual_seed(0))[:piece]
     usual = (next_states[sample] - states[sample]).abs().quantile(1 - _RARE, dim=0)
     moving, sizes = usual > 0, []
     if not moving.any():
