@@ -48,7 +48,7 @@ def test_there_is_a_stored_run_of_each_format():
 
 
 @pytest.mark.parametrize("backend", ["fused", "torch"])
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", [*RUNS, "table3"])
 def test_a_stored_run_forecasts_values_and_acts_as_it_did(run, backend):
     controller = rlloop.load(FIXTURES / run, overrides=[f"backend={backend}"])
     known = dict(np.load(FIXTURES / run / "forecast.npz"))
@@ -57,9 +57,10 @@ def test_a_stored_run_forecasts_values_and_acts_as_it_did(run, backend):
             np.testing.assert_allclose(got, known[name], atol=1e-4)
     if "acted" not in known:
         return
-    value, states = controller._parts.value, torch.from_numpy(known["states"])
-    np.testing.assert_allclose(value(states), known["values"], rtol=1e-4, atol=1e-4)
-    np.testing.assert_allclose(value.act(states), known["priors"], atol=1e-4)
+    if "values" in known:
+        value, z = controller._parts.value, controller._parts.model.recall(torch.from_numpy(known["states"]), None)
+        np.testing.assert_allclose(value(z), known["values"], rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(value.act(z), known["priors"], atol=1e-4)
     acted = np.array([(controller.reset(), controller.act(obs))[1] for obs in known["states"]])
     # The search is random and may improve, so its actions need only be near the stored ones.
     assert np.abs(acted - known["acted"]).mean() < 0.25 * np.abs(known["acted"] - known["acted"].mean(0)).mean()
