@@ -15,6 +15,7 @@ backend: auto
 threads: 1
 discount: auto
 terminal_reward: 0.0
+forfeit: true
 reward: null
 termination: null
 move_cost: 0.0
@@ -52,6 +53,7 @@ planner:
   iterations: auto
   knots: auto
   force_offsets: auto
+  deadline_ms: null
 
 model:
   network: null
@@ -74,6 +76,8 @@ value:
   proposals: 8
   horizon: auto
   candidates: 4
+  imagined: auto
+  imitation: auto
   real_weight: 0.1
   pessimism: auto
   updates: auto
@@ -89,6 +93,7 @@ explore:
   correlation: auto
   bonus: auto
   noise: auto
+  policy: null
 
 offline:
   updates: auto
@@ -107,6 +112,7 @@ eval:
 
 checkpoint:
   every: 1000
+  replay: true
 
 hydra:
   output_subdir: null  # Hydra would rewrite it before we could refuse a folder that holds another run

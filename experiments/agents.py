@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from rlloop.acting.agent import Situation
 from rlloop.assembly.backends import build_fastest
 from rlloop.assembly.parts import Parts
 from rlloop.settings.composition import compose
@@ -28,4 +29,4 @@ def untrained(overrides: str, states: int = 3) -> Parts:
 def deciding(parts: Parts, envs: int = 1) -> Callable[[], object]:
     """One whole decision: NumPy observations in, NumPy actions out."""
     obs, last = np.ones((envs, parts.model.state_size), np.float32), parts.agent.start(envs)
-    return lambda: parts.agent.act(obs, np.zeros(envs, bool), last, 0)
+    return lambda: parts.agent.act(Situation(obs, np.zeros(envs, bool), last), 0)

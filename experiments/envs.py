@@ -127,3 +127,15 @@ def never(obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
 gym.register("Greenhouse-v0", Greenhouse, max_episode_steps=50)
 gym.register("Maze-v0", Maze, max_episode_steps=30)
 gym.register("Hover-v0", Hover, max_episode_steps=100)
+
+
+class Columns(gym.ObservationWrapper):
+    """Shows only the columns in `keep`."""
+
+    def __init__(self, env: gym.Env, keep: list[int]) -> None:
+        super().__init__(env)
+        self.keep, space = list(keep), env.observation_space
+        self.observation_space = gym.spaces.Box(space.low[self.keep], space.high[self.keep], dtype=space.dtype)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return observation[self.keep]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from experiments.common import save, scratch, shown
+from rlloop.data.storage import logged_arrays, stored_buffer
 from rlloop.run import checkpoint, logs
 
 # Two MuJoCo envs, a ring that wraps, and saves so frequent that many kills land inside one.
@@ -35,7 +36,8 @@ def contents(path: Path) -> dict[str, Any]:
     saved = checkpoint.read(path)
     training = {key: value for key, value in saved["training"].items() if key not in ("progress", "log_bytes")}
     curves = [[line["step"], line.get("train/return", 0), line.get("eval/return", 0)] for line in logs.read(path)]
-    return {"weights": saved["weights"], "training": training, "curves": curves}
+    rows = logged_arrays(stored_buffer(path, saved))
+    return {"rows": rows, "weights": saved["weights"], "training": training, "curves": curves}
 
 
 def main() -> None:

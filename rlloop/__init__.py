@@ -4,11 +4,11 @@ The names here and in `rlloop.planners` are the public interface; the other modu
 """
 
 from rlloop import _started  # noqa: F401
-from rlloop.api import learn, load, mpc
+from rlloop.api import learn, load, mpc, online
 from rlloop.controller import Controller
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.support.errors import UserError
 
 TransitionBatch = ReplayBuffer
 
-__all__ = ["Controller", "ReplayBuffer", "TransitionBatch", "UserError", "learn", "load", "mpc"]
+__all__ = ["Controller", "ReplayBuffer", "TransitionBatch", "UserError", "learn", "load", "mpc", "online"]

@@ -1,7 +1,8 @@
-"""The three ways to get a controller."""
+"""The four ways to get a controller."""
 
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ from torch import Tensor
 
 from rlloop.assembly.backends import build_fastest
 from rlloop.assembly.build import build
+from rlloop.assembly.live import Beside, Inline, copy_run, open_run
 from rlloop.assembly.task import EnvSource
 from rlloop.assembly.training import train
 from rlloop.assembly.values import kind_of, settle
 from rlloop.controller import Controller
 from rlloop.envs.spaces import observation_size, rebuild
+from rlloop.live import Online
 from rlloop.loop import Callback
 from rlloop.planners._names import NAMES
 from rlloop.run import checkpoint
@@ -26,7 +29,6 @@ from rlloop.settings.recipes import Sizes
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
 from rlloop.support.machine import computing
-from rlloop.support.state import restore
 
 _GOAL = ("reward", "termination", "discount", "terminal_reward")  # what the value was learned for
 _HORIZON_ALONE = 20  # the short horizon that goes with a leading prior is blind without it
@@ -53,6 +55,28 @@ def learn(env: str | EnvSource, overrides: Overrides = (), callback: Callback | 
     return Controller(parts, path, offline=summary["steps"] == 0)
 
 
+def online(
+    observation_space: gym.Space, action_space: gym.Space, overrides: Overrides = (), background: bool = False
+) -> Online:
+    """An agent that learns in the caller's own loop, and writes a run folder. A run in that folder goes on.
+
+    With `resume=` and a new `hydra.run.dir`, it starts from a copy of that run. With `background`, a thread learns.
+    """
+    if not (isinstance(observation_space, gym.Space) and isinstance(action_space, gym.Space)):
+        raise UserError("online takes two Gymnasium spaces, for the observations and for the actions")
+    given = listed(overrides)
+    tree, path = compose(_with_defaults(given, ["env=gym"]))
+    if tree["resume"] is not None and "hydra.run.dir" in map(key_of, given) and not (path / checkpoint.NAME).exists():
+        copy_run(resolve(tree, given, path)[1], path)
+    if (path / checkpoint.NAME).exists():
+        tree["resume"] = str(path)
+    tree, path = resolve(tree, given, path)
+    config = parse_config(tree)
+    with computing(config.threads), ExitStack() as stack:
+        run = open_run(config, path, (observation_space, action_space), stack)
+        return Online((Beside if background else Inline)(run), stack.pop_all())
+
+
 def load(path: str | Path, device: str = "cpu", overrides: Overrides = (), trust: bool = False) -> Controller:
     """Open a run or a saved controller; no env is needed. Code that it names is imported only with `trust`."""
     path, given = Path(path).expanduser().absolute(), listed(overrides)
@@ -70,13 +94,13 @@ def load(path: str | Path, device: str = "cpu", overrides: Overrides = (), trust
     if config.value.learned and (changed := [key for key in _GOAL if getattr(config, key) != saved[key]]):
         warnings.warn(f"the value was learned for another {changed[0]}, so planning goes without it", stacklevel=2)
         config.value.learned = False
-    if kind_of(config).leads and not config.value.learned and "planner.horizon" not in keys:
+    blind = (kind_of(config).leads and not config.value.learned) or (config.needs_search and not config.planner.horizon)
+    if blind and "planner.horizon" not in keys:
         config.planner.horizon = max(config.planner.horizon, _HORIZON_ALONE)
     with computing(config.threads):
         parts = build_fastest(config, observation_space, action_space)
-        restore(parts.tensors(), contents["weights"])
+        parts.restore(contents)
     assert parts.model is not None
-    parts.sample_time = contents.get("sample_time")
     controller = Controller(parts, path if path.is_dir() else path.parent, contents["offline"])
     controller._rehearse(parts.model.decode(parts.model.inputs.mean).cpu().numpy())
     return controller

@@ -30,6 +30,8 @@ def main() -> None:
     print(f"mean return {result['mean_return']:.1f}{interval}")
     success = "" if result["success"] is None else f", and {result['success']:.0%} succeeded"
     print(f"{result['terminated']:.0%} of the episodes terminated{success}")
+    held = (f"{share:.0%} at {steps} step(s)" for steps, share in result["coverage"].items())
+    print("the 90% intervals held", " and ".join(held))
     print("decision latency: median {median:.2f} ms, 99th percentile {p99:.2f} ms".format(**result["latency_ms"]))
     print("wrote", *result["files"], sep="\n  ")
 

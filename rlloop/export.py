@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlloop.commands.cli import command
-from rlloop.data.storage import logged_arrays
+from rlloop.data.storage import logged_arrays, stored_buffer
 from rlloop.run import checkpoint
 from rlloop.run.files import replacing
 from rlloop.support.errors import UserError
@@ -19,7 +19,7 @@ def _export(run: Path, target: Path) -> int:
     contents = checkpoint.read(run)
     if "training" not in contents:
         raise UserError(f"{run} holds a saved controller, which has no buffer")
-    arrays: dict[str, Any] = logged_arrays(contents["training"]["buffer"])
+    arrays: dict[str, Any] = logged_arrays(stored_buffer(run if run.is_dir() else run.parent, contents))
     with replacing(target) as file:
         np.savez(file, **arrays)
     return len(arrays["rewards"])

@@ -3,16 +3,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
 import rlloop
 from rlloop import train
+from rlloop.acting.agent import Situation
 from rlloop.assembly.build import Reference, build
 from rlloop.assembly.values import settle
+from rlloop.data.buffer import COLUMNS
+from rlloop.data.storage import stored_buffer
 from rlloop.fast.cpu import Fused
 from rlloop.fast.cuda import Graphed, Trimmed
+from rlloop.models.plant import Plant
 from rlloop.run import checkpoint
 from rlloop.settings.composition import compose
 from rlloop.settings.config import parse_config
@@ -57,10 +62,24 @@ def accelerator(backend, device):
 
 
 def make_parts(*overrides, backend="torch", states=3, action_space=None, device=None):
-    """With a value of states, unless the overrides say otherwise."""
+    """With value.kind=state, unless the overrides say otherwise."""
     both = (spaces.Box(-9, 9, (states,)), action_space or spaces.Box(-1, 1, (2,)))
     config = settings(Sizes.of(*both), *TINY, "value.kind=state", *overrides)
     return build(config, *both, [accelerator(backend, device)], device=device)
+
+
+def first_decision(agent, obs, seed=0):
+    obs = np.float32([obs])
+    return agent.act(Situation(obs, np.ones(1, bool), agent.start(1)), seed)
+
+
+def stored(folder):
+    """A run's rows, column by column."""
+    return columns(stored_buffer(Path(folder), checkpoint.read(Path(folder))))
+
+
+def columns(buffer):
+    return {name: getattr(buffer, name)[: buffer.size] for name in COLUMNS}
 
 
 def scramble(parts, seed=0):
@@ -68,10 +87,14 @@ def scramble(parts, seed=0):
     rng, model = torch.Generator().manual_seed(seed), parts.model
     device = parts.agent.device
     model.inputs.update((torch.randn(50, model.state_size, generator=rng) * 2 + 1).to(device))
-    model.targets.update((torch.randn(50, model.state_size + 2, generator=rng) * 0.3 + 0.1).to(device))
+    model.targets.update((torch.randn(50, model.heads.targets, generator=rng) * 0.3 + 0.1).to(device))
     model.net.layers[-1][0].mul_(5)
-    model.net.layers[-1][1][:, model.state_size + 2] = -0.2
+    model.net.layers[-1][1][:, model.heads.end] = -0.2
     model.can_end.fill_(1)
+    if isinstance(model, Plant):
+        for tensor, size in ((model.centre, 1), (model.slopes, 0.05), (model.drift, 0.1)):
+            tensor.copy_(torch.randn(tensor.shape, generator=rng) * size)
+        model.trust.fill_(0.5)
     if parts.value:
         parts.value.prior.layers[-1][0].mul_(5)
         parts.value.tensors()["units"].copy_(torch.tensor([1.0, 5.0, -50.0, 50.0]))
@@ -103,6 +126,7 @@ def training_state(folder):
     contents = checkpoint.read(Path(folder))
     del contents["training"]["progress"], contents["training"]["log_bytes"], contents["config"]
     contents["training"].pop("origin", None)
+    contents["rows"] = stored(folder)
 
     def leaves(node, path):
         if isinstance(node, dict | list):

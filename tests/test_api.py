@@ -14,13 +14,13 @@ import pytest
 import torch
 import toys
 import yaml
-from helpers import ACTIONS, POINT, call, learn, spawn, training_state
+from helpers import ACTIONS, POINT, call, learn, spawn, stored, training_state
 from hydra import version
 from hydra.core.global_hydra import GlobalHydra
 
 import rlloop
 from rlloop import evaluate, train
-from rlloop.run import checkpoint, logs
+from rlloop.run import logs
 from rlloop.settings.composition import compose
 from rlloop.settings.overrides import listed
 
@@ -75,7 +75,7 @@ def test_one_env_object_is_evaluated_between_its_episodes(give):
     assert kinds == whole * 2 + trial + whole + trial + [("train", 9)] + trial
     assert list(evaluations("run")) == [34, 51, 60] and not rig.closed and "autoreset_mode" not in Rig.metadata
     learn(Rig, "apart", *EVALUATED)
-    rows = [checkpoint.read(Path(run))["training"]["buffer"]["columns"] for run in ("run", "apart")]
+    rows = [stored(run) for run in ("run", "apart")]
     assert rows[0]["next_states"].equal(rows[1]["next_states"]) and rows[0]["truncated"][-1]
 
 
@@ -83,7 +83,7 @@ def test_a_resume_sends_an_env_object_no_old_action():
     learn(Rig(), "run", "steps=25")
     learn(rig := Rig(), "run", "steps=30")
     assert [steps for _, steps in rig.episodes] == [5]
-    assert checkpoint.read(Path("run"))["training"]["buffer"]["columns"]["truncated"][24]
+    assert stored("run")["truncated"][24]
 
 
 def test_an_env_that_can_be_open_only_once():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import ROOT, call
+from helpers import ROOT, call, stored
 
 import rlloop
 from rlloop import train
@@ -70,10 +70,10 @@ def test_a_stored_run_forecasts_values_and_acts_as_it_did(run, backend):
 @pytest.mark.parametrize("run", RUNS)
 def test_a_stored_run_resumes_in_mid_episode_with_its_rows_and_logs(run):
     shutil.copytree(FIXTURES / run, "run")
-    rows, lines = checkpoint.read(Path("run"))["training"]["buffer"]["columns"], logs.read(Path("run"))
+    rows, lines = stored("run"), logs.read(Path("run"))
     count = len(rows["states"])
     call(train, "resume=run", f"steps={count + 50}")
-    after = checkpoint.read(Path("run"))["training"]["buffer"]["columns"]
+    after = stored("run")
     assert all(after[name][:count].equal(rows[name]) for name in ("states", "actions", "rewards", "truncated"))
     assert len(after["states"]) == count + 50 and logs.read(Path("run"))[: len(lines)] == lines
     assert any("model/loss" in line for line in logs.read(Path("run"))[len(lines) :])

@@ -65,7 +65,7 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
         ("env=gym", "env.id is not set"),
         ("env.id=Pendulm-v1", "env.id=Pendulm-v1 is unknown"),
         ("env.id=nowhere:Env-v0", "no module nowhere"),
-        ("env.id=LunarLander-v3", "needs a package"),
+        ("env.id=toys:Uninstalled-v0", "needs a package"),
         ("env.kwargs.g=3", "write +env.kwargs.g="),
         ("+env.kwargs.gravity=3", "it takes render_mode, g"),
         ("env.wrappers=[{max_episode_steps:3}]", "needs a _target_"),

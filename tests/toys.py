@@ -79,6 +79,50 @@ class Cliff(gym.Env):
         return self.x.astype(np.float32), -1.0, bool(self.x[0] > 1), False, {}
 
 
+class Corridor(gym.Env):
+    """Six cells. Each step costs 1, and only the last cell ends the episode."""
+
+    observation_space, action_space = spaces.Discrete(6), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cell = 0
+        return 0, {}
+
+    def step(self, action):
+        self.cell = max(0, self.cell + action - 1)
+        return self.cell, -1.0, self.cell == 5, False, {}
+
+
+class Coasting(gym.Env):
+    """A mass that is pushed towards the origin. With `speed`, the observation shows that too."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, speed=False):
+        self.observation_space = spaces.Box(-50, 50, (1 + speed,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = np.array([self.np_random.uniform(-1, 1), 0])
+        return self.observe(), {}
+
+    def step(self, action):
+        self.state[1] += 0.1 * action[0]
+        self.state[0] += self.state[1]
+        return self.observe(), -min(abs(self.state[0]), 3.0), False, False, {}
+
+    def observe(self):
+        return np.float32(self.state[: self.observation_space.shape[0]])
+
+
+def uninstalled():
+    raise gym.error.DependencyNotInstalled("a simulator")
+
+
+gym.register("Uninstalled-v0", uninstalled)
+gym.register("Corridor-v0", Corridor, max_episode_steps=40)
+gym.register("Coasting-v0", Coasting, max_episode_steps=25)
 gym.register("Counting-v0", Counting)
 gym.register("Point-v0", Point, max_episode_steps=17)
 gym.register("Cliff-v0", Cliff, max_episode_steps=30)

@@ -9,7 +9,8 @@ import torch
 from torch import Generator, Tensor
 
 from rlloop.acting.search import Search
-from rlloop.protocols import Accelerator
+from rlloop.acting.watch import Watch
+from rlloop.protocols import Accelerator, Trajectories
 
 
 class Decision(NamedTuple):
@@ -19,17 +20,28 @@ class Decision(NamedTuple):
     plan: Tensor  # [B,...] the planner's warm start
     carry: Tensor  # [B,C] the model's memory
     stats: dict[str, np.ndarray]  # each [B]
+    watch: Watch | None = None  # the search, if it was followed
 
     def forgetting(self, first: np.ndarray) -> "Decision":
         """No action is known to come before an episode's first."""
         return self._replace(action=np.where(first[:, None], np.float32("nan"), self.action)) if first.any() else self
 
 
+class Situation(NamedTuple):
+    obs: np.ndarray  # [B,O]
+    first: np.ndarray  # [B] true where an episode starts; there, only `last.action` is remembered
+    last: Decision
+
+    def packed(self) -> Tensor:
+        return torch.from_numpy(np.concatenate([self.obs, self.last.action, self.first[:, None]], 1, dtype=np.float32))
+
+
 class Agent:
     """Receding-horizon control. It keeps no state between decisions."""
 
-    def __init__(self, search: Search, accelerator: Accelerator) -> None:
-        self._search, self._gradients = search, search.needs_gradients
+    def __init__(self, search: Search, accelerator: Accelerator, deadline: float | None = None) -> None:
+        """`deadline` is in seconds, for each env."""
+        self.search, self._gradients, self._deadline = search, search.needs_gradients, deadline
         self.imagination, self.objective, self.value = search.imagination, search.objective, search.value
         self.model, self.actions = self.imagination.model, self.imagination.actions
         self.device = self.actions.device
@@ -44,45 +56,56 @@ class Agent:
         return Decision(unknown, self.planner.init(batch).detach(), self.model.initial(batch), {})
 
     def act(
-        self, obs: np.ndarray, first: np.ndarray, last: Decision, seed: int, optimism: float = 0.0, quiet: bool = False
+        self, now: Situation, seed: int, optimism: float = 0.0, followed: bool = False, quiet: bool = False
     ) -> Decision:
-        """obs[B,O]; first[B] is true where an episode starts, and there only `last.action` is remembered."""
-        inputs, width = _packed(obs, first, last), self.actions.width
+        """If `followed`, the same decision can then be given to `foresee`."""
+        seconds = None if self._deadline is None else self._deadline * len(now.obs)
+        watch, width = Watch(seconds) if followed or seconds is not None else None, self.actions.width
         # Leaving inference mode also turns gradients on.
         with self.turn.lock, torch.inference_mode(not self._gradients):
-            outputs, plan, carry = self._decide(inputs, last.plan, last.carry, self._rng.manual_seed(seed), optimism)
+            given = (now.packed(), now.last.plan, now.last.carry, self._rng.manual_seed(seed), optimism)
+            outputs, plan, carry = self.decide(*given, watch) if watch else self._decide(*given)
             table = outputs.to("cpu", copy=True).numpy()
             if self._fixed_batch:  # the next replay overwrites them
                 plan, carry = plan.clone(), carry.clone()
-        stats = dict(zip(self._stat_names, table[:, width:].T, strict=True))
+        stats = dict(zip(self._stat_names, table[:, width:].T, strict=True)) if table.shape[1] > width else {}
         if not (quiet or np.isfinite(stats.get("best_return", 0.0)).all()):
             warnings.warn("no candidate had a finite imagined return, so the action is arbitrary", stacklevel=2)
-        return Decision(table[:, :width], plan, carry, stats)
+        return Decision(table[:, :width], plan, carry, stats, watch)
 
-    def act_where(
-        self, due: np.ndarray, obs: np.ndarray, first: np.ndarray, last: Decision, seed: int, optimism: float = 0.0
-    ) -> Decision:
-        """As `act` where due[B]; the other rows keep `last`."""
-        rows = np.arange(len(due)) if self._fixed_batch else due.nonzero()[0]
+    def act_where(self, due: np.ndarray, now: Situation, seed: int, optimism: float = 0.0) -> Decision:
+        """As `act` where due[B]; the other rows keep the last decision."""
+        rows, (obs, first, last) = np.arange(len(due)) if self._fixed_batch else due.nonzero()[0], now
         some = Decision(last.action[rows], last.plan[rows], last.carry[rows], {}).forgetting(first[rows])
-        made, kept = self.act(obs[rows], first[rows], some, seed, optimism), due[rows]
+        made, kept = self.act(Situation(obs[rows], first[rows], some), seed, optimism), due[rows]
         action, plan, carry = last.action.copy(), last.plan.clone(), last.carry.clone()
         action[due], plan[due], carry[due] = made.action[kept], made.plan[kept], made.carry[kept]
         return Decision(action, plan, carry, {})
 
-    def watch(self, obs: np.ndarray, first: np.ndarray, last: Decision) -> Tensor:
-        """The next carry, for a step whose action something else chooses."""
-        return self._observe(_packed(obs, first, last), last.carry)[0]
+    def observe(self, now: Situation) -> tuple[Tensor, Tensor]:
+        """The next carry, and z[B,Z]."""
+        return self._observe(now.packed(), now.last.carry)[:2]
 
-    def breaches(self, obs: np.ndarray, first: np.ndarray, last: Decision, action: np.ndarray) -> np.ndarray:
-        """[B]: whether holding action[B,V] for the horizon is expected to break a limit."""
-        z = self._observe(_packed(obs, first, last), last.carry)[1]
-        points = self.actions.encode(torch.tensor(action, device=self.device))
-        paths = self.imagination.unroll(z, points[:, None, None].expand(-1, 1, self._search.horizon, -1), None)
-        return (self.objective(paths) < self.objective.returns(paths))[:, 0].cpu().numpy()
+    @torch.no_grad()
+    def foresee(self, now: Situation, decision: Decision) -> tuple[Trajectories, np.ndarray]:
+        """The mean course of the decision's plan, and whether any plan kept the limits, [B].
+
+        The plan is its action, and then the rest of the best candidate; with no search, that action held.
+        """
+        _, z, previous, _ = self._observe(now.packed(), now.last.carry)
+        point, watch = self.actions.encode(torch.tensor(decision.action, device=self.device)), decision.watch
+        points, best = point[:, None, None].repeat(1, 1, max(self.search.horizon, 1), 1), None
+        if watch is not None and watch.best is not None and watch.chosen is not None:
+            acted = torch.cat([watch.chosen[:, None, None], watch.best[:, :, 1:]], 2)
+            best = self.search.unroll(z, previous, torch.cat([acted, watch.best], 1), None)
+            points = best.actions[:, 0, :, 0, :1].permute(1, 2, 0, 3).clone()
+            points[:, 0, 0] = point
+        paths = self.imagination.unroll(z, points, None, previous=previous)
+        judged = best or paths
+        return paths, (self.objective(judged) >= self.objective.returns(judged)).any(1).cpu().numpy()
 
     def decide(
-        self, inputs: Tensor, plan: Tensor, carry: Tensor, rng: Generator, optimism: float
+        self, inputs: Tensor, plan: Tensor, carry: Tensor, rng: Generator, optimism: float, watch: Watch | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """inputs[B,O+V+1] -> [B,V+stats], the next plan and the next carry. Packed, so that one copy goes each way.
 
@@ -90,7 +113,7 @@ class Agent:
         """
         carry, z, previous, first = self._observe(inputs, carry)
         plan = torch.where(first.view(-1, *[1] * (plan.ndim - 1)), self.planner.init(len(z)), plan)
-        point, plan, stats = self._search(z, previous, plan.detach() if self._gradients else plan, rng, optimism)
+        point, plan, stats = self.search(z, previous, plan.detach() if self._gradients else plan, rng, optimism, watch)
         action = self.actions.decode(self.actions.break_ties(point.float().nan_to_num(0.0).clamp(-1, 1), rng))
         action = self.rate.applied(action, previous) if self.rate else action
         self._stat_names = list(stats)
@@ -112,7 +135,3 @@ class _Turn:
 
     def __reduce__(self) -> tuple[type, tuple]:
         return _Turn, ()
-
-
-def _packed(obs: np.ndarray, first: np.ndarray, last: Decision) -> Tensor:
-    return torch.from_numpy(np.concatenate([obs, last.action, first[:, None]], 1, dtype=np.float32))

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from rlloop.acting.agent import Agent
-from rlloop.acting.collector import Ended, episode_metrics
+from rlloop.acting.agent import Agent, Situation
+from rlloop.acting.recorder import Ended, episode_metrics
 from rlloop.envs.flat import FlatEnv
 from rlloop.protocols import Metrics
 from rlloop.support.seeding import derive_seed
@@ -34,6 +34,8 @@ class Played:
     def states(self, agent: Agent) -> torch.Tensor:
         """[T+1,Z]: what the model made of each observation, when it came."""
         model, last, states = agent.model, agent.start(1), []
+        if not last.carry.numel():
+            return model.recall(torch.from_numpy(np.array(self.observations)).to(agent.device), None)
         obs, previous = (np.array(x, np.float32) for x in (self.observations, [*last.action, *self.actions]))
         columns = (torch.from_numpy(x).to(agent.device)[:, None] for x in (obs, previous, np.arange(len(obs)) == 0))
         carry = last.carry
@@ -68,7 +70,8 @@ def summarise(agent: Agent, played: list[Played]) -> Metrics:
         realised = []
         for episode, last in zip(played, values[:, 1], strict=True):
             rewards = np.array([*episode.rewards, 0.0 if episode.terminated else last])
-            rewards[-2] += goal.terminal_reward * episode.terminated
+            if episode.terminated:
+                rewards[-2] = float(goal.at_ends(torch.tensor(rewards[-2], device=agent.device)))
             realised.append(rewards @ goal.discount ** np.arange(len(rewards)))
         metrics |= {"value/predicted_return": values[:, 0].mean(), "value/realised_return": np.mean(realised)}
     return {name: float(number) for name, number in metrics.items()}
@@ -88,7 +91,7 @@ def _play_together(
     while going.any():
         obs, count = np.stack([episode.observations[-1] for episode in played]), max(len(e.actions) for e in played)
         seed = derive_seed(seeds[0], "evaluate", count)
-        decision = agent.act_where(going, obs, np.full(len(envs), count == 0), decision, seed, optimism)
+        decision = agent.act_where(going, Situation(obs, np.full(len(envs), count == 0), decision), seed, optimism)
         for i in going.nonzero()[0]:
             env, episode = envs[i], played[i]
             after, reward, episode.terminated, truncated, _ = env.step(decision.action[i])

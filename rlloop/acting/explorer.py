@@ -1,83 +1,115 @@
 """How the agent acts while it collects."""
 
 import math
-from typing import Any
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rlloop.acting.agent import Agent, Decision
+from rlloop.acting.agent import Agent, Decision, Situation
+from rlloop.acting.tally import Tally
 from rlloop.envs.actions import make_actions
 from rlloop.support.seeding import derive_seed
 
+Policy = Callable[[np.ndarray, np.ndarray], np.ndarray]  # obs[B,O], first[B] -> action[B,V]
+
+_DUE = 100.0  # more than any noise
+_FAR = 0.95  # the correlation of noise that is to reach distant states
+_DITHER, _SWITCHING = 0.1, 1.5  # of the changes of the noise, added to a user's policy: for a Box, and for choices
+
+
+class Phase(NamedTuple):
+    warming_up: bool = False
+    guarded: bool = False  # whether an action that is expected to break a limit gives way to the planner's
+    far: bool = False  # whether the warm-up's noise is slowed down
+
+
+@dataclass(frozen=True)
+class Habits:
+    correlation: float = 0.0
+    bonus: float = 0.0
+    noise: float = 0.0
+    policy: Policy | None = None
+    tally: Tally | None = None
+
 
 class Explorer:
-    """Correlated noise during the warm-up; then planning, with a bonus for the members' disagreement, plus noise."""
+    """Correlated noise, or the user's policy, during the warm-up. Then planning, with a bonus for the members'
+    disagreement, plus noise."""
 
-    def __init__(
-        self,
-        agent: Agent,
-        num_envs: int,
-        seed: int,
-        correlation: float,
-        bonus: float,
-        noise: float = 0.0,
-        patient: bool = False,
-    ) -> None:
-        """If `patient`, the warm-up lasts until there is something to plan for."""
-        self._agent, self._seed, self._correlation, self.bonus = agent, seed, correlation, bonus
-        self._std, self._patient = noise, patient
+    def __init__(self, agent: Agent, num_envs: int, seed: int, habits: Habits) -> None:
+        self.agent, self._seed, self.habits = agent, seed, habits
         self._actions = make_actions(agent.actions.space, torch.device("cpu"))
-        self._last = agent.start(num_envs)
+        self.last = agent.start(num_envs)
         self._noise = self._next_noise = torch.zeros(num_envs, agent.actions.size, dtype=torch.float32)
-        self._decisions = 0
+        self._decisions, self._fresh = 0, False
 
-    def choose(self, obs: np.ndarray, first: np.ndarray, warming_up: bool, guarded: bool = False) -> Decision:
-        """obs[B,O], first[B]. Nothing changes until `commit`, so a step that fails can be taken again.
+    def situation(self, obs: np.ndarray, first: np.ndarray) -> Situation:
+        return Situation(obs, first | self._fresh, self.last.forgetting(first))
 
-        If `guarded`, a random action that is expected to break a limit gives way to the planner's.
-        """
-        agent, last, seed = self._agent, self._last.forgetting(first), derive_seed(self._seed, "act", self._decisions)
-        planned = None if warming_up else agent.act(obs, first, last, seed, self.bonus)
-        if planned is not None and not self._std:
-            return planned
-        action = self._wandered(first, seed) if planned is None else self._shaken(planned.action, seed)
+    def choose(self, now: Situation, phase: Phase, followed: bool = False) -> Decision:
+        """Nothing changes until `commit`, so a step that fails can be taken again."""
+        agent, habits, seed = self.agent, self.habits, derive_seed(self._seed, "act", self._decisions)
+        if phase.warming_up:
+            action = self._wandered(now, seed, max(habits.correlation, phase.far * _FAR))
+            decision = Decision(action, now.last.plan, agent.observe(now)[0], {})
+        else:
+            began = time.perf_counter()
+            decision = agent.act(now, seed, habits.bonus, followed)
+            decision.stats["latency_ms"] = np.array([1e3 * (time.perf_counter() - began)])
+            if not habits.noise:
+                return decision
+            action = self._shaken(now.obs, decision.action, seed)
         if agent.rate:
-            action = agent.rate.applied(torch.from_numpy(action), torch.tensor(last.action)).numpy()
-        if guarded and (unsafe := agent.breaches(obs, first, last, action)).any():
-            planned = planned or agent.act(obs, first, last, seed)
-            action = np.where(unsafe[:, None], planned.action, action)
-        return (planned or Decision(action, last.plan, agent.watch(obs, first, last), {}))._replace(action=action)
+            action = agent.rate.applied(torch.from_numpy(action), torch.tensor(now.last.action)).numpy()
+        if phase.guarded and not (safe := agent.foresee(now, decision._replace(action=action, watch=None))[1]).all():
+            decision = agent.act(now, seed, 0.0, followed) if phase.warming_up else decision
+            action = np.where(safe[:, None], action, decision.action)
+        return decision._replace(action=action)
 
-    @property
-    def aimless(self) -> bool:
-        """With no bonus, and every step so far worth the same, a search around the prior would only idle."""
-        value = self._agent.value
-        return self._patient and value is not None and not self.bonus and bool(value.low == value.high)
-
-    def commit(self, decision: Decision) -> None:
-        self._last, self._noise = decision, self._next_noise
+    def commit(self, now: Situation, decision: Decision) -> None:
+        if self.habits.tally:
+            self.habits.tally.add(now.obs, self._actions.encode(torch.from_numpy(decision.action)))
+        self.last, self._noise, self._fresh = decision, self._next_noise, False
         self._decisions += 1
 
+    def succeed(self, earlier: "Explorer") -> None:
+        """Go on from where another agent's explorer was. Its memory is of no use, so the plant is taken to rest."""
+        self.last, self._fresh = self.last._replace(action=earlier.last.action), True
+        self._noise, self._next_noise, self._decisions = earlier._noise, earlier._noise, earlier._decisions
+
     def state_dict(self) -> dict[str, Any]:
-        last = {"action": torch.tensor(self._last.action), "plan": self._last.plan, "carry": self._last.carry}
+        last = {"action": torch.tensor(self.last.action), "plan": self.last.plan, "carry": self.last.carry}
         own = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in last.items()}
-        return own | {"noise": self._noise, "decisions": self._decisions}
+        own |= {"tally": self.habits.tally.counts} if self.habits.tally else {}
+        return own | {"noise": self._noise, "decisions": self._decisions, "fresh": self._fresh}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Formats 1 and 2 have no action and no carry, and their models need neither."""
-        plan, carry = (state.get(name, self._last.carry).to(self._agent.device) for name in ("plan", "carry"))
-        self._last = Decision(np.asarray(state.get("action", self._last.action)), plan, carry, {})
+        plan, carry = (state.get(name, self.last.carry).to(self.agent.device) for name in ("plan", "carry"))
+        self.last = Decision(np.asarray(state.get("action", self.last.action)), plan, carry, {})
         self._noise = self._next_noise = state["noise"]
-        self._decisions = state["decisions"]
+        self._decisions, self._fresh = state["decisions"], state.get("fresh", False)
+        if self.habits.tally and "tally" in state:
+            self.habits.tally.counts.copy_(state["tally"])
 
-    def _wandered(self, first: np.ndarray, seed: int) -> np.ndarray:
+    def _wandered(self, now: Situation, seed: int, correlation: float) -> np.ndarray:
+        codec, first = self._actions, torch.from_numpy(now.first)[:, None]
         fresh = torch.empty_like(self._noise).normal_(generator=torch.Generator().manual_seed(seed))
-        moved = self._correlation * self._noise + math.sqrt(1 - self._correlation**2) * fresh
-        self._next_noise = torch.where(torch.from_numpy(first)[:, None], fresh, moved)
-        return self._actions.decode(self._next_noise).numpy()
+        self._next_noise = torch.where(first, fresh, correlation * self._noise + math.sqrt(1 - correlation**2) * fresh)
+        if self.habits.policy is None:
+            return codec.decode(self._next_noise).numpy()
+        # Changes sum to little, so a controller that starts from the last action does not drift away.
+        dither = (self._next_noise - self._noise).masked_fill(first, 0) * (_SWITCHING if codec.groups else _DITHER)
+        return codec.decode(codec.encode(torch.from_numpy(self.habits.policy(now.obs, now.first))) + dither).numpy()
 
-    def _shaken(self, action: np.ndarray, seed: int) -> np.ndarray:
+    def _shaken(self, obs: np.ndarray, action: np.ndarray, seed: int) -> np.ndarray:
         """action[B,V] plus noise on the planner's scale."""
         codec, noise = self._actions, np.random.default_rng(seed).standard_normal(self._noise.shape, np.float32)
-        return codec.decode(codec.encode(torch.from_numpy(action)) + torch.from_numpy(self._std * noise)).numpy()
+        points = codec.encode(torch.from_numpy(action)) + torch.from_numpy(self.habits.noise * noise)
+        if self.habits.tally:
+            points += _DUE * self.habits.tally.neglected(obs)
+        return codec.decode(points).numpy()

@@ -5,7 +5,7 @@ from collections import deque
 
 import numpy as np
 
-from rlloop.acting.collector import Ended
+from rlloop.acting.recorder import Ended
 
 _FIRST, _LATEST = 5, 8  # episodes that are compared
 _QUITS, _SHORTER = 6, 0.7  # how many of the latest must look like quitting, and how short they must be

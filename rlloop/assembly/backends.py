@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from gymnasium import Space
 
+from rlloop.acting.agent import Situation
 from rlloop.assembly.build import Reference, build, build_learners
 from rlloop.assembly.parts import Parts
 from rlloop.assembly.values import kind_of
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.sampler import Uniform
+from rlloop.envs.spaces import observation_size
 from rlloop.protocols import Accelerator
 from rlloop.settings.config import Config
 from rlloop.support.errors import UserError, first_cause
@@ -23,8 +25,7 @@ def build_fastest(config: Config, observation_space: Space, action_space: Space,
     spaces, strict = (observation_space, action_space), config.backend == "fused"
     parts = build(config, *spaces, accelerators(config), batch=batch)
     if strict and isinstance(parts.accelerator, Reference):
-        slow = "model.network" if config.model.network else "model.linear" if config.model.linear else None
-        cause = f"{slow} has no fast path" if slow else "rlloop.fast is not installed"
+        cause = "model.network has no fast path" if config.model.network else "rlloop.fast is not installed"
         raise UserError(f"backend=fused, but {cause}: use backend=auto")
     if parts.accelerator.fixed_batch:
         try:
@@ -59,13 +60,13 @@ def verify_captured(config: Config, observation_space: Space, action_space: Spac
     device, rng = find_device(config.device), np.random.default_rng(0)
     fast, plain = (build(config, observation_space, action_space, one) for one in ([Graphed(device, True)], []))
     assert fast.model is not None
-    obs = rng.standard_normal((65, fast.model.state_size), np.float32)
+    obs = rng.standard_normal((65, observation_size(observation_space)), np.float32)
     points = torch.tensor(rng.uniform(-1, 1, (1, 16, 4, fast.actions.size)), dtype=torch.float32, device=device)
     buffer = ReplayBuffer(64, obs.shape[1], fast.actions.width, device)
     buffer.add(obs[:-1], fast.actions.decode(points.flatten(0, 2)), rng.standard_normal(64), obs[1:], False)
 
     fast.rehearse(obs[:1])  # recorded before the weights change, so that a stale replay shows
-    losses, source = [], Uniform(buffer)
+    losses, source = [], Uniform(buffer, history=fast.model.history)
     for parts in (fast, plain):
         model, value = build_learners(parts)
         generator = torch.Generator(device).manual_seed(0)
@@ -75,7 +76,7 @@ def verify_captured(config: Config, observation_space: Space, action_space: Spac
     _agree("a gradient step", captured, reference, 0.05)
 
     restore(plain.tensors(), fast.tensors())
-    z = torch.tensor(obs[:1], device=device)
+    z = fast.model.recall(torch.tensor(obs[:1], device=device), None)
     returns = [
         agent.objective(agent.imagination.unroll(z, points, torch.Generator(device).manual_seed(0)))
         for agent in (fast.agent, plain.agent)
@@ -85,9 +86,9 @@ def verify_captured(config: Config, observation_space: Space, action_space: Spac
     # Against the same rollout uncaptured: between two rollouts, rounding alone can change the elites.
     last = fast.agent.start(1)
     for seed in (1, 2):
-        inputs = torch.from_numpy(np.concatenate([obs[seed], last.action[0], [0]], dtype=np.float32)[None])
+        inputs = torch.from_numpy(np.concatenate([obs[seed], last.action[0], [seed == 1]], dtype=np.float32)[None])
         expected = fast.agent.decide(inputs, last.plan, last.carry, torch.Generator(device).manual_seed(seed), 0.0)[1]
-        last = fast.agent.act(obs[seed : seed + 1], np.zeros(1, bool), last, seed)
+        last = fast.agent.act(Situation(obs[seed : seed + 1], np.array([seed == 1]), last), seed)
         _agree("a decision", last.plan, expected, 1e-3)
 
 

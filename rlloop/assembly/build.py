@@ -29,7 +29,10 @@ from rlloop.models.ensemble import Ensemble, Heads
 from rlloop.models.known import KnownDynamics
 from rlloop.models.mlp import MLP
 from rlloop.models.modules import Modules
+from rlloop.models.outlook import Outlook
 from rlloop.models.plant import Layout, Plant
+from rlloop.models.stacked import Stacked
+from rlloop.models.value import ChoiceValue, Value
 from rlloop.protocols import Accelerator, Function, Learner, Model, Network, Planner
 from rlloop.settings.config import Config
 from rlloop.support.errors import UserError
@@ -71,10 +74,13 @@ def build(
     device, kind = device or find_device(config.device), kind_of(config)
     observed, actions = observation_size(observation_space), make_actions(action_space, device)
     layout = plants.layout_of(config, observation_space, actions.size) if config.model.linear else None
-    check_agent(config, sum(layout.sizes) if layout else observed, actions.size, batch, device)
+    stacked = Stacked.size(observed, config.model.history, actions.size)
+    if config.model.history > 1:
+        plants.check_state(stacked)
+    check_agent(config, sum(layout.sizes) if layout else stacked, actions.size, batch, device)
     goal, rate = _goal(config, actions, reward, termination), plants.rate_limit(config, actions)
     offsets, knots = _search_space(config, actions)
-    columns, steps = (knots.shapes * actions.size, 1) if knots else (actions.size, config.planner.horizon)
+    columns, steps = (knots.shapes * actions.size, 1) if knots else (actions.size, max(config.planner.horizon, 1))
     planner = make_planner(config.planner, columns, device, steps)
 
     rng = Generator().manual_seed(derive_seed(config.seed, "weights"))
@@ -82,14 +88,17 @@ def build(
     model: Model = ensemble or KnownDynamics(Checked(dynamics, "dynamics", (observed,)), actions)  # type: ignore[arg-type]
     limits = plants.state_limits(config, model, actions, observed)
     options: list[Accelerator] = [*accelerators, Reference()]
-    functions = goal.has_functions or limits is not None or rate is not None
+    deadline = config.planner.deadline_ms
+    functions = goal.has_functions or any(x is not None for x in (limits, rate, deadline))
     accelerator = next(option for option in options if option.supports(model, planner, functions))
     value = None
     if ensemble is not None:
         ensemble.net = accelerator.network(ensemble.net)
         if config.value.learned:
-            settings = (config.value.hidden, rng, accelerator.network, config.value.pessimism)
-            value = kind.value(ensemble, actions.size, *settings)
+            settings = (config.value.hidden, rng, accelerator.network, config.value.pessimism, kind.leads)
+            value = (ChoiceValue if actions.groups else Value)(ensemble, actions, *settings)
+        if config.forfeit and not config.terminal_reward and goal.reward is None:
+            goal.forfeit = ensemble.forfeit
 
     rollouts = (accelerator.rollout(model, actions, value), ReferenceRollout(model, actions, value))
     noisy = config.model.sample_noise and ensemble is not None
@@ -100,14 +109,21 @@ def build(
     if goal.termination is not None and goal.terminal_reward <= 0:  # an end that pays is a goal, not a danger
         objective.breaches.append(imagination.stranded)
     search = (config.planner.horizon, config.value.proposals if value else 0, offsets, knots, rate)
-    agent = Agent(Search(imagination, objective, value, planner, *search), accelerator)
-    return Parts(config, observation_space, actions, agent, ensemble, value, accelerator)
+    agent = Agent(Search(imagination, objective, value, planner, *search), accelerator, deadline and deadline / 1e3)
+    return Parts(
+        config, observation_space, actions, agent, ensemble, value, accelerator, ensemble and Outlook(ensemble)
+    )
+
+
+def experience_of(parts: Parts) -> Experience:
+    assert parts.model is not None
+    return Experience(parts.model, parts.actions, parts.agent.imagination.goal.real, parts.model.state_size)
 
 
 def build_learners(parts: Parts) -> tuple[DynamicsLearner, Learner | None]:
     model, imagination, m, kind = parts.model, parts.agent.imagination, parts.config.model, kind_of(parts.config)
     assert model is not None
-    experience = Experience(model, parts.actions, imagination.goal.real, model.state_size)
+    experience = experience_of(parts)
     settings = (experience, parts.accelerator, m.batch_size, m.learning_rate, m.weight_decay)
     value = kind.learner(parts.value, experience, parts) if parts.value else None
     if isinstance(model, Plant):
@@ -127,9 +143,11 @@ def _goal(config: Config, actions: Actions, reward: UserFunction | None, termina
 def _search_space(config: Config, actions: Actions) -> tuple[bool, Knots | None]:
     """Whether the planner searches offsets to the prior; or else its knots, if it searches moves."""
     planner = config.planner
+    if not planner.horizon and config.needs_search:
+        raise UserError("planner.horizon=0 acts on the value alone: it takes no limit, move cost or planner of yours")
     accepts = getattr(locate(planner._target_, "planner._target_"), "accepts_offsets", False)
     # The prior acts inside the rollout, where no limit on moves reaches it.
-    if config.value.learned and kind_of(config).leads and config.limits.move is None:
+    if config.value.learned and kind_of(config).leads and config.limits.move is None and not actions.groups:
         return accepts or planner.force_offsets, None
     if planner.knots and not isinstance(actions, BoxActions):
         raise UserError("planner.knots needs Box actions: set it to 0")
@@ -141,13 +159,19 @@ def _ensemble(
     config: Config, observed: int, layout: Layout | None, actions: Actions, goal: Goal, rng: Generator
 ) -> Ensemble:
     model, device = config.model, actions.device
-    n_in, n_out = (layout.summary().shape[1] if layout else observed) + actions.size, Heads(observed).outputs
+    stacked = Stacked.size(observed, model.history, actions.size)
+    n_in, n_out = (
+        (layout.summary().shape[1] if layout else stacked) + actions.size,
+        Heads(observed if layout else stacked).outputs,
+    )
     net: MLP | Modules
     if model.network is not None:
         net = make_network(model, n_in, n_out, device, rng.initial_seed())
     else:
         net = MLP.random(model.members, [n_in, *model.hidden, n_out], device, rng)
-    return Plant(layout, actions, net, goal.reward is None) if layout else Ensemble(observed, net)
+    if layout:
+        return Plant(layout, actions, net, goal.reward is None)
+    return Stacked(observed, model.history, actions, net) if model.history > 1 else Ensemble(observed, net)
 
 
 def _function(path: str | None, given: UserFunction | None, key: str) -> UserFunction | None:

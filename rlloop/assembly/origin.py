@@ -13,6 +13,7 @@ from rlloop.envs.identity import identify
 class Origin:
     def __init__(self, source: EnvSource, task: Task, dataset: Dataset | None) -> None:
         self.dataset, self._env = dataset, None if source is None else identify(task.envs[0].env, source)
+        self._online = task.online
 
     @cached_property
     def record(self) -> dict[str, str | None]:
@@ -34,7 +35,7 @@ class Origin:
             moved = self.dataset.at(earlier["path"].split(os.pathsep)) if self.dataset and earlier["path"] else None
             now = self.record["dataset"] or (moved and moved.digest())
             changed, self.record = bool(now) and now != earlier["dataset"], earlier
-            if earlier["env"] != self._env:
+            if earlier["env"] != self._env and not self._online:
                 warnings.warn(f"this run began on {earlier['env']}, and goes on with {self._env}", stacklevel=1)
         if changed and self.dataset:
             warnings.warn(

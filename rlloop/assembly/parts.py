@@ -7,17 +7,19 @@ import numpy as np
 from gymnasium import Space
 from torch import Tensor
 
-from rlloop.acting.agent import Agent
+from rlloop.acting.agent import Agent, Situation
 from rlloop.envs.actions import Actions
 from rlloop.envs.spaces import describe
 from rlloop.models.ensemble import Ensemble
+from rlloop.models.outlook import Outlook
 from rlloop.models.value import Value
 from rlloop.protocols import Accelerator
+from rlloop.run.formats import NEWER
 from rlloop.settings.config import Config
-from rlloop.support.state import nest, snapshot
+from rlloop.support.state import nest, restore, snapshot
 
 
-@dataclass
+@dataclass(eq=False)
 class Parts:
     config: Config
     observation_space: Space
@@ -26,10 +28,19 @@ class Parts:
     model: Ensemble | None  # None with known dynamics
     value: Value | None
     accelerator: Accelerator
+    outlook: Outlook | None
     sample_time: float | None = None  # in seconds, if a table gave one
 
     def tensors(self) -> dict[str, Tensor]:
-        return nest(model=self.model.tensors() if self.model else {}, value=self.value.tensors() if self.value else {})
+        learned = {"model": self.model, "value": self.value, "outlook": self.outlook}
+        return nest(**{name: part.tensors() for name, part in learned.items() if part})
+
+    def restore(self, contents: dict[str, Any]) -> None:
+        """From a checkpoint's."""
+        restore(self.tensors(), contents["weights"], NEWER)
+        self.sample_time = contents.get("sample_time")
+        if self.outlook and "outlook.range" not in contents["weights"]:
+            self.outlook.guess_range()
 
     def contents(self, offline: bool) -> dict[str, Any]:
         """The part of a checkpoint that a controller needs."""
@@ -43,4 +54,4 @@ class Parts:
 
     def rehearse(self, obs: np.ndarray, optimism: float = 0.0) -> None:
         """One throwaway decision on obs[B,O]: it compiles, and it tries the user's code."""
-        self.agent.act(obs, np.ones(len(obs), bool), self.agent.start(len(obs)), 0, optimism, quiet=True)
+        self.agent.act(Situation(obs, np.ones(len(obs), bool), self.agent.start(len(obs))), 0, optimism, quiet=True)

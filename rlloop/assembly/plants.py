@@ -46,9 +46,13 @@ def layout_of(config: Config, space: Space, action_size: int, history: int | Non
     layout = Layout(observed, action_size, history or config.model.history, *roles)
     if len(layout.outputs) + sum(map(len, roles)) != observed or not layout.outputs:
         raise UserError("signals.setpoints and signals.disturbances must not overlap, and must leave an output")
-    if sum(layout.sizes) > _MAX_STATE:
-        raise UserError(f"with model.history, the state has {sum(layout.sizes):,} numbers; the limit is {_MAX_STATE:,}")
+    check_state(sum(layout.sizes))
     return layout
+
+
+def check_state(size: int) -> None:
+    if size > _MAX_STATE:
+        raise UserError(f"with model.history, the state has {size:,} numbers; the limit is {_MAX_STATE:,}")
 
 
 def identify(config: Config, table: Table, observation_space: Space, action_space: Space) -> dict[str, Any]:

@@ -28,6 +28,7 @@ class Task:
     envs: list[FlatEnv] = field(default_factory=list)  # to train on
     make: Callable[[], FlatEnv] | None = None
     spare: FlatEnv | None = None  # to evaluate on; without one, evaluation shares the training env
+    online: bool = False  # whether the user steps the plant
 
     def lend(self, count: int) -> AbstractContextManager[list[FlatEnv]]:
         """From one to `count` envs to evaluate on."""

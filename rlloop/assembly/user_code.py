@@ -1,4 +1,4 @@
-"""The user's planner, network and functions: found, built, and held to their shapes."""
+"""The user's planner, network, policy and functions: found, built, and held to their shapes."""
 
 import copy
 import inspect
@@ -6,9 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from gymnasium import Space
+from gymnasium.spaces import unflatten
 from torch import Tensor
 
+from rlloop.envs.actions import Actions
 from rlloop.models.modules import Modules
 from rlloop.protocols import Planner
 from rlloop.settings.config import ModelConfig, PlannerConfig
@@ -57,3 +61,36 @@ class Checked:
         if result.shape != wanted and (self.columns or result.shape != (count, 1)):
             raise UserError(f"{what} returned shape {tuple(result.shape)}: it must be {wanted}")
         return result if any(x.requires_grad for x in rows) else result.detach()  # it may have weights of its own
+
+
+class UserPolicy:
+    """The user's present controller: a function of the observation, or a class with `reset` and `act`."""
+
+    def __init__(self, path: str, observation_space: Space, actions: Actions, count: int) -> None:
+        found = locate(path, "explore.policy")
+        self._name, self._space, self._actions = f"explore.policy={path}", observation_space, actions
+        if inspect.isclass(found):
+            check_arguments(found, self._name, True)
+            if not all(callable(getattr(found, name, None)) for name in ("reset", "act")):
+                raise UserError(f"{self._name} is a class, so it needs the methods reset and act")
+        self._policies = [found() if inspect.isclass(found) else found for _ in range(count)]
+        self._fresh = True
+
+    def __call__(self, obs: np.ndarray, first: np.ndarray) -> np.ndarray:
+        """obs[B,O], first[B] -> action[B,V]"""
+        given = []
+        for policy, flat, starts in zip(self._policies, obs, first | self._fresh, strict=True):
+            if starts and hasattr(policy, "reset"):
+                policy.reset()
+            given.append(getattr(policy, "act", policy)(unflatten(self._space, flat.copy())))
+        self._fresh = False
+        try:
+            action = self._actions.from_env(np.array(given, np.float64)).astype(np.float32)
+        except (TypeError, ValueError):
+            action = np.float32([np.nan])
+        codec = self._actions
+        if not np.isfinite(action).all() or (
+            codec.groups and not codec.allows(torch.tensor(action).to(codec.device)).all()
+        ):
+            raise UserError(f"{self._name} gave {given[0]!r}, which is no action of {self._actions.space}")
+        return action

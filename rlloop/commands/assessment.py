@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from rlloop.acting.collector import episode_metrics
+from rlloop.acting.agent import Situation
 from rlloop.acting.episodes import Played, play
+from rlloop.acting.recorder import episode_metrics
 from rlloop.api import load
 from rlloop.assembly.task import env_maker
 from rlloop.controller import Controller
@@ -75,6 +76,7 @@ def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
         "returns": returns.tolist(),
         "terminated": metrics["eval/terminated"],
         "success": metrics.get("eval/success"),
+        "coverage": diagnostics.coverage(agent, controller._parts.outlook, played),
         "latency_ms": dict(zip(("median", "p99"), np.percentile(latencies, [50, 99]).tolist(), strict=True)),
     }
 
@@ -101,7 +103,7 @@ def _latencies(controller: Controller, played: list[Played]) -> list[float]:
     last = agent.start(1)
     for i, obs in enumerate([obs for episode in played for obs in episode.observations][:_TIMED_DECISIONS]):
         began = time.perf_counter()
-        last = agent.act(obs[None], np.array([i == 0]), last, i, controller._optimism)
+        last = agent.act(Situation(obs[None], np.array([i == 0]), last), i, controller._optimism)
         times.append(1e3 * (time.perf_counter() - began))
     return times
 

@@ -1,36 +1,42 @@
-"""A buffer as plain data: for a checkpoint, and with D4RL's keys."""
+"""A run's stored rows: back into a buffer, and out with D4RL's keys."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from rlloop.data.buffer import COLUMNS, ReplayBuffer
+from rlloop.data.journal import Journal
 
 
-def buffer_state(buffer: ReplayBuffer) -> dict[str, Any]:
-    """The filled rows and the counters."""
-    # A tensor made from a NumPy slice owns only that slice; a torch slice would save the whole ring.
-    columns = {
-        name: torch.from_numpy(view[: buffer.size]) if isinstance(view, np.ndarray) else view[: buffer.size].cpu()
-        for name, view in zip(COLUMNS, buffer._views, strict=True)
-    }
-    return {"columns": columns, "added": buffer._added, "tails": dict(buffer._tails)}
-
-
-def restore_buffer(buffer: ReplayBuffer, state: dict[str, Any]) -> None:
-    """Takes the columns out of `state` as it goes, so that the data is never in memory twice."""
+def restore_buffer(buffer: ReplayBuffer, state: dict[str, Any], journal: Journal) -> None:
+    """Formats before 4 hold the rows in `state`. They are taken out of it, so that they are never in memory twice."""
+    if "columns" not in state:
+        journal.load(buffer, state)
+        return
     buffer._added, buffer._tails = state["added"], dict(state["tails"])
-    buffer.size, buffer.pointer = min(buffer._added, buffer.capacity), buffer._added % buffer.capacity
+    buffer.size, buffer.pointer = state["size"], buffer._added % buffer.capacity
     for name in COLUMNS:
         getattr(buffer, name)[: buffer.size] = state["columns"].pop(name)
 
 
-def logged_arrays(state: dict[str, Any]) -> dict[str, np.ndarray]:
-    """A saved buffer's rows, episode by episode."""
-    (count, observed), width = state["columns"]["states"].shape, state["columns"]["actions"].shape[1]
-    buffer = ReplayBuffer(max(count, 1), observed, width)
-    restore_buffer(buffer, state)
+def stored_buffer(run: Path, contents: dict[str, Any]) -> ReplayBuffer:
+    """All that the run with this checkpoint holds, with what a user's own loop has recorded since."""
+    state = contents["training"]["buffer"]
+    journal, sizes = Journal(run, state["observed"], state["width"]), (state["observed"], state["width"])
+    journal.written = state["added"]
+    later = list(journal.later()) if contents["training"].get("online") else []
+    buffer = ReplayBuffer(max(1, min(state["added"] + len(later), contents["config"]["buffer"]["capacity"])), *sizes)
+    restore_buffer(buffer, state, journal)
+    for step, continues in later:
+        if not continues:
+            buffer.end_episode()
+        buffer.add(*step)
+    return buffer
+
+
+def logged_arrays(buffer: ReplayBuffer) -> dict[str, np.ndarray]:
+    """Episode by episode."""
     rows, lengths = buffer._by_episode()
     terminals, timeouts = buffer.dones[rows, 0].numpy() > 0, buffer.truncated[rows, 0].numpy()
     # Other envs' episodes in progress end in mid-file, where a reader needs to see a boundary.

@@ -61,6 +61,24 @@ def flatten(space: spaces.Space, obs: Any) -> np.ndarray:
     return hot.astype(np.float32)
 
 
+def bounds(space: spaces.Space) -> np.ndarray:
+    """[2,O]: the flat observation's lows and highs."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return np.concatenate([bounds(part) for _, part in _parts(space)], 1)
+    if isinstance(space, spaces.Box):
+        return np.array([space.low.ravel(), space.high.ravel()], np.float64)
+    return np.repeat([[0.0], [1.0]], spaces.flatdim(space), 1)
+
+
+def is_discrete(space: spaces.Space) -> bool:
+    """Whether it flattens to zeros and ones."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return all(is_discrete(part) for _, part in _parts(space))
+    if isinstance(space, spaces.Box):
+        return space.dtype.kind != "f" and bool((space.low == 0).all() and (space.high == 1).all())
+    return True
+
+
 def is_batch(space: spaces.Space, obs: Any) -> bool:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return next(is_batch(part, value) for part, value in _split(space, obs) if not _is_void(part))

@@ -6,26 +6,34 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from rlloop.envs.actions import Actions
 from rlloop.fast.capture import Captured
 from rlloop.fast.taped_mlp import TapedMLP, TapedTrainer
 from rlloop.fast.trimmed_rollout import TrimmedRollout
+from rlloop.imagine.rollout import ReferenceRollout
 from rlloop.models.ensemble import Ensemble
 from rlloop.models.mlp import MLP
+from rlloop.models.plant import Plant
+from rlloop.models.value import Value
 from rlloop.planners import CEM, ICEM, MPPI, RandomShooting
-from rlloop.protocols import Function, Model, Planner
+from rlloop.protocols import Function, Model, Planner, Rollout
 from rlloop.support.errors import UserError, first_cause
 
 
 class Trimmed:
     """The trimmed rollout and the written-out gradients, launch by launch."""
 
-    name, fixed_batch, rollout, trainer = "cuda_trimmed", False, TrimmedRollout, TapedTrainer
+    name, fixed_batch, trainer = "cuda_trimmed", False, TapedTrainer
 
     def supports(self, model: Model, planner: Planner, functions: bool) -> bool:
-        return type(model) is Ensemble and isinstance(model.net, MLP)
+        return isinstance(model, Ensemble) and isinstance(model.net, MLP)
 
     def network(self, reference: MLP) -> MLP:
         return TapedMLP(reference.members, reference.sizes, reference.params, reference.norm)
+
+    def rollout(self, model: Ensemble, actions: Actions, value: Value | None) -> Rollout:
+        """A plant's networks are too small for trimming to pay; it gains from the graph."""
+        return (ReferenceRollout if isinstance(model, Plant) else TrimmedRollout)(model, actions, value)
 
     def compile(self, function: Function, mutated: Iterable[Tensor]) -> Function:
         return function

@@ -1,15 +1,19 @@
 """The fused CPU rollout's torch face."""
 
+from typing import Any
+
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlloop.envs.actions import Actions, BoxActions
+from rlloop.fast.kernels.plant import unroll_plant
 from rlloop.fast.kernels.rollout import unroll, unroll_threaded
 from rlloop.fast.kernels.simd import TILE
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
 from rlloop.models.mlp import MLP
+from rlloop.models.plant import EDGE, Plant
 from rlloop.models.value import Value
 from rlloop.protocols import Trajectories
 
@@ -21,7 +25,7 @@ class FusedRollout:
 
     def __init__(self, model: Ensemble, actions: Actions, value: Value | None = None) -> None:
         assert isinstance(model.net, MLP)
-        self._members = model.members
+        self._members, self._features = model.members, model.state_size + actions.size
         self._model = (
             model.net.params.numpy(),
             np.array(model.net.sizes, np.int64),
@@ -41,35 +45,50 @@ class FusedRollout:
         batch, count, horizon, n_action = actions.shape
         n_state, particles = z.shape[1], 1 if noise is None else noise.shape[3]
         # The kernel checks no bounds, and a user's planner chooses these shapes.
-        if batch != z.shape[0] or n_state + n_action != self._model[1][0]:
+        if batch != z.shape[0] or n_state + n_action != self._features:
             raise ValueError(f"actions {tuple(actions.shape)} do not fit states {tuple(z.shape)} and this model")
         rows = batch * particles * count
         out = torch.empty(
             self._members, horizon + 1, n_state + n_action + 3, -(-rows // TILE) * TILE, dtype=torch.float32
         ).numpy()
         arguments = (
-            self._model,
             self._prior if follow_prior else self._no_prior,
             _array(z),
             _array(actions),
             _NO_NOISE if noise is None else _array(noise),
             out,
         )
-        threads = torch.get_num_threads()
-        if threads == 1:
-            unroll(*arguments, 0, 1)
-        else:
-            shares = min(threads, getattr(numba.config, "NUMBA_NUM_THREADS", 1))
-            before = numba.get_num_threads()
-            numba.set_num_threads(shares)
-            unroll_threaded(*arguments, shares)
-            numba.set_num_threads(before)
-            torch.set_num_threads(threads)  # Numba's OpenMP pool may be torch's too
-
+        self._run(*arguments)
         view = out[..., :rows].reshape(*out.shape[:3], batch, particles, count).transpose(1, 0, 3, 4, 5, 2)
         steps = view[:-1]
         columns = (view[..., :n_state], steps[..., n_state:-3], steps[..., -3], steps[..., -2], steps[..., -1])
         return Trajectories(*map(torch.from_numpy, columns))
+
+    def _run(self, *arguments: Any) -> None:
+        threads = torch.get_num_threads()
+        if threads == 1:
+            unroll(self._model, *arguments, 0, 1)
+            return
+        shares = min(threads, getattr(numba.config, "NUMBA_NUM_THREADS", 1))
+        before = numba.get_num_threads()
+        numba.set_num_threads(shares)
+        unroll_threaded(self._model, *arguments, shares)
+        numba.set_num_threads(before)
+        torch.set_num_threads(threads)  # Numba's OpenMP pool may be torch's too
+
+
+class FusedPlantRollout(FusedRollout):
+    """On one thread."""
+
+    def __init__(self, model: Plant, actions: Actions, value: Value | None = None) -> None:
+        super().__init__(model, actions, value)
+        weights, spans = model.summary.max(1)
+        views = torch.stack([weights * model.causes[: model.state_size], *[weights] * model.two_views])
+        tensors = (model.centre, model.slopes, model.drift, model.trust.view(1), model.moving, spans, views)
+        self._plant, self._consulted = (*(x.numpy() for x in tensors), EDGE, model.history), model.consults_network
+
+    def _run(self, *arguments: Any) -> None:
+        unroll_plant(self._model, self._plant, *arguments, self._consulted() or len(arguments[3]) > 0)
 
 
 def _grid(actions: Actions) -> np.ndarray:

@@ -31,26 +31,33 @@ def _dynamics(
     return grad if loudness is None else grad.mul_(loudness), figure
 
 
-def _squared(out: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    miss = (out - targets).mul_(weights)
+def _squared(out: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    miss = out - targets
     return miss, miss.square().mean()
 
 
-def _critic(out: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _critic(out: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     miss = out - targets
-    return miss.clamp(-losses.HUBER, losses.HUBER), miss.square().mean()
+    return miss.clamp(-losses.HUBER, losses.HUBER).mul_(weights), miss.square_().mul_(weights).mean()
 
 
-def _prior(chosen: Tensor, critics: Any, states: Tensor, taken: Tensor) -> tuple[Tensor, Tensor]:
+def _choice(out: Tensor, picks: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    miss = (out * picks).sum(1, keepdim=True).sub_(targets)
+    weighted = miss * weights
+    return weighted * picks, miss.mul_(weighted).mean()
+
+
+def _prior(chosen: Tensor, critics: Any, states: Tensor, taken: Tensor, imitation: float) -> tuple[Tensor, Tensor]:
     values, tape = critics.taped(torch.cat([states, chosen[0].clamp(-1, 1)]))
     slope = critics.input_gradient(tape, torch.ones_like(values))[:, len(states) :].sum(0)
     size = slope.abs()
-    return (chosen * size).sub_(slope).addcmul_(chosen - taken, size.mean(), value=losses.IMITATION), -values.mean()
+    return (chosen * size).sub_(slope).addcmul_(chosen - taken, size.mean(), value=imitation), -values.mean()
 
 
 SLOPES: dict[Loss, Callable[..., tuple[Tensor, Tensor]]] = {
     losses.dynamics_loss: _dynamics,
     losses.squared_loss: _squared,
     losses.critic_loss: _critic,
+    losses.choice_loss: _choice,
     losses.prior_loss: _prior,
 }

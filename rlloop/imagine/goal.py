@@ -1,5 +1,6 @@
 """What is paid, and where episodes end: as learned, or as the user's functions say."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,7 @@ class Goal:
     reward: TransitionFunction | None = None
     termination: TransitionFunction | None = None
     move_cost: Tensor | None = None  # [V]
+    forfeit: Callable[[Tensor], Tensor] | None = None  # ends' rewards -> what the steps that they cut off would pay
 
     @property
     def has_functions(self) -> bool:
@@ -30,7 +32,13 @@ class Goal:
         if self.move_cost is not None:  # the first move of a window is not known
             moves = steps.actions.diff(dim=-2, prepend=steps.actions[..., :1, :])
             rewards = rewards - (moves.abs() * self.move_cost).sum(-1, keepdim=True)
-        return steps._replace(rewards=rewards + dones * self.terminal_reward, dones=dones)
+        return steps._replace(rewards=self.at_ends(rewards).where(dones > 0, rewards), dones=dones)
+
+    def at_ends(self, rewards: Tensor) -> Tensor:
+        """What steps with these rewards are worth if they terminate."""
+        if self.forfeit is not None:
+            return rewards.add(self.forfeit(rewards), alpha=self.discount / max(1 - self.discount, 0.01))
+        return rewards + self.terminal_reward if self.terminal_reward else rewards
 
     def imagined(self, paths: Trajectories, obs: Tensor, actions: Tensor) -> Trajectories:
         """`paths` under the user's functions, given its obs[H+1,*,O] and actions[H,*,V] in the env's units."""

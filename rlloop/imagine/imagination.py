@@ -33,7 +33,7 @@ class Imagination:
     ) -> Trajectories:
         """z[B,Z], actions[B,N,H,A] -> every candidate on every member. previous[B,V] is the last action.
 
-        With no `rng` it is a forecast: each member's mean, and no cost of moving.
+        With no `rng` it is a forecast: each member's mean, and with no `previous` either, no cost of moving.
         """
         noise = None
         if rng is not None:
@@ -45,7 +45,7 @@ class Imagination:
         paths = (self.reference if actions.requires_grad else self.rollout)(z, actions, noise, follow_prior)
         if self.goal.has_functions:
             paths = self.goal.imagined(paths, self.model.decode(paths.states), self.actions.decode(paths.actions))
-        if self.goal.move_cost is not None and rng is not None:
+        if self.goal.move_cost is not None and (rng is not None or previous is not None):
             paths = self.goal.charged(paths, self.actions.decode(paths.actions), previous)
         return paths
 

@@ -41,12 +41,11 @@ class ExpectedReturn:
         """
         horizon, *rows = paths.rewards.shape
         earlier, discounts = self._tables_for(horizon, paths.rewards.device)
-        rewards, dead, extra = paths.rewards, None, self.goal.terminal_reward
+        rewards, dead = paths.rewards, None
         if not rewards.is_cpu or paths.terminated.numpy().any():  # on a CPU, looking costs less than masking
             terminated = paths.terminated.reshape(horizon, -1)
             dead = (earlier @ terminated).bool().view(-1, *rows)
-            end_rewards = paths.end_rewards + extra if extra else paths.end_rewards
-            rewards = torch.where(terminated.bool().view(-1, *rows), end_rewards, rewards)
+            rewards = torch.where(terminated.bool().view(-1, *rows), self.goal.at_ends(paths.end_rewards), rewards)
         if optimism and self.disagreement is not None:
             rewards = rewards.add(self.disagreement(paths.states), alpha=optimism)
         returns = (discounts * (rewards if dead is None else rewards.masked_fill_(dead[:-1], 0))).sum(0)

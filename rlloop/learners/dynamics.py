@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from rlloop.learners.experience import FLOATS_AT_ONCE, Experience
+from rlloop.learners.experience import Experience
 from rlloop.learners.losses import dynamics_loss
 from rlloop.learners.spikes import Spikes
 from rlloop.learners.trainer import falling_rates
@@ -13,7 +13,6 @@ from rlloop.models.ensemble import Ensemble
 from rlloop.protocols import Accelerator, Metrics, Sampler, Steps
 from rlloop.support.state import nest
 
-_CHUNK = 8192  # rows prepared at once: few torch calls for each step, and bounded memory
 _END_SHARE = 16  # up to one row in this many is drawn from the terminations and the steps just before them
 
 
@@ -30,7 +29,7 @@ class DynamicsLearner:
     ) -> None:
         self._model, self._experience, self._spikes = model, experience, spikes
         self._batch_size, self._learning_rate = batch_size, learning_rate
-        self._chunk = min(_CHUNK, FLOATS_AT_ONCE // experience.observed)
+        self._chunk = experience.chunk
         self._trainer = accelerator.trainer(model.net, weight_decay)
         self.step = accelerator.compile(self._step, [model.net.params, *self.tensors().values()])
 
@@ -57,7 +56,7 @@ class DynamicsLearner:
         for piece in source.pieces(self._chunk):
             steps, targets, weights = self._read(piece)
             guess = model.step(*(x.expand(model.members, -1, -1) for x in (steps.states, steps.actions)))
-            miss = model.decode(guess.state.mean(0) - steps.next_states) * model.targets.inverse[change]
+            miss = (guess.state.mean(0) - steps.next_states)[:, change] * model.targets.inverse[change]
             reward_miss = (guess.reward.mean(0) - targets[:, reward]) * model.targets.inverse[reward]
             called, ended = guess.terminated.mean(0) >= 0.5, steps.dones[:, 0] > 0
             errors = [miss.square().mean(1) * weights[:, 0], reward_miss.square() * weights[:, reward]]

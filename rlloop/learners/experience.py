@@ -10,7 +10,7 @@ from rlloop.envs.actions import Actions
 from rlloop.protocols import Model, Sampler, Steps
 
 _CHUNK = 32  # gradient steps whose windows are gathered at once
-FLOATS_AT_ONCE = 2**22  # wide observations are gathered in smaller chunks
+_ROWS, _FLOATS = 8192, 2**22  # wide observations are gathered in smaller chunks
 
 
 @dataclass
@@ -19,6 +19,14 @@ class Experience:
     actions: Actions
     relabel: Callable[[Steps], Steps]  # to the rewards and ends that are planned for
     observed: int = 1  # the numbers in an observation and its past
+
+    @property
+    def chunk(self) -> int:
+        """Rows to prepare at once: few torch calls for each step, and bounded memory."""
+        return min(_ROWS, _FLOATS // self.observed)
+
+    def planned_for(self, steps: Steps) -> Steps:
+        return self.encoded(self.relabel(self._moved(steps)))
 
     def encoded(self, steps: Steps) -> Steps:
         """With the env's own rewards and ends."""
@@ -35,12 +43,10 @@ class Experience:
         self, source: Sampler, rates: Tensor, batch_size: int, length: int, rng: Generator, group: int = 1
     ) -> Iterator[tuple[Steps, Tensor]]:
         """For each G = `group` gradient steps: G*B relabelled windows, [G*B,L,*], and the steps' rates[G]."""
-        steps = min(_CHUNK, FLOATS_AT_ONCE // (batch_size * length * self.observed))
+        steps = min(_CHUNK, _FLOATS // (batch_size * length * self.observed))
         for some in rates.split(max(1, steps // group) * group):
             drawn = source.windows(source.draw((len(some) * batch_size,), rng), length)
-            columns = (
-                x.split(group * batch_size) for x in self.encoded(self.relabel(self._moved(drawn))) if x is not None
-            )
+            columns = (x.split(group * batch_size) for x in self.planned_for(drawn) if x is not None)
             yield from zip((Steps(*batch) for batch in zip(*columns, strict=True)), some.split(group), strict=True)
 
     def _moved(self, steps: Steps) -> Steps:

@@ -8,7 +8,6 @@ from rlloop.models.ensemble import Heads, log_std
 from rlloop.protocols import Network
 
 HUBER = 1.0  # a critic's misses count in full up to this many standard deviations of the value
-IMITATION = 0.5  # the prior's pull towards the actions taken, against the mean size of the critics' slope
 
 
 def dynamics_loss(
@@ -28,26 +27,39 @@ def dynamics_loss(
     return (say * surprise).sum() + ends, surprise.mean()
 
 
-def squared_loss(out: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """targets[out,M], and their weights[M] of 0 or 1."""
-    squares = weights * (out - targets).square()
+def squared_loss(out: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """targets[out,M]"""
+    squares = (out - targets).square()
     return 0.5 * squares.sum(), squares.mean()
 
 
-def critic_loss(out: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """targets[M]"""
-    return huber_loss(out, targets.expand_as(out), "sum", HUBER), (out - targets).square().mean()
+def critic_loss(out: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """targets[M], weights[M]"""
+    misses = huber_loss(out, targets.expand_as(out), "none", HUBER)
+    return (weights * misses).sum(), (weights * (out - targets).square()).mean()
 
 
-def prior_loss(chosen: Tensor, critics: Network, states: Tensor, taken: Tensor) -> tuple[Tensor, Tensor]:
+def choice_loss(out: Tensor, picks: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum of the outputs that picks[out,M] marks, against targets[M] with weights[M].
+
+    Misses count in full: with chance moves, a rare disaster is no outlier.
+    """
+    squares = weights * ((out * picks).sum(1) - targets).square()
+    return 0.5 * squares.sum(), squares.mean()
+
+
+def prior_loss(
+    chosen: Tensor, critics: Network, states: Tensor, taken: Tensor, imitation: float
+) -> tuple[Tensor, Tensor]:
     """chosen[1,A,M] at states[Z,M], where the planner took taken[A,M]. The figure is minus the critics' mean.
 
     Each column is drawn to the bound that the critics' slope points at, as strongly as the slope is steep. So a step
-    shrinks with the room left, and reverses beyond the bound (Hausknecht and Stone, 2016).
+    shrinks with the room left, and reverses beyond the bound (Hausknecht and Stone, 2016). `imitation` weighs the
+    pull towards the actions taken against the mean size of the slope.
     """
     action = chosen[0].detach().clamp(-1, 1).requires_grad_()
     values = critics(torch.cat([states, action]))
     (slope,) = torch.autograd.grad(values.sum(), action)
     climbing = slope.abs() * (chosen - slope.sign()).square()
-    imitating = IMITATION * slope.abs().mean() * (chosen - taken).square()
+    imitating = imitation * slope.abs().mean() * (chosen - taken).square()
     return 0.5 * (climbing + imitating).sum(), -values.mean()

@@ -1,17 +1,6 @@
-"""What the value's learners share."""
+"""The returns of real windows."""
 
-from collections.abc import Iterable
-
-import torch
 from torch import Tensor
-
-from rlloop.protocols import Metrics
-
-
-def mean_losses(steps: Iterable[Tensor]) -> Metrics:
-    """Each step gives [2], the critics' loss and the prior's, which the next step may overwrite."""
-    value_loss, prior_loss = torch.stack([losses.clone() for losses in steps]).mean(0).tolist()
-    return {"value/loss": value_loss, "value/prior_loss": prior_loss}
 
 
 def window_targets(rewards: Tensor, next_values: Tensor, dones: Tensor, mask: Tensor, discount: float) -> Tensor:

@@ -1,5 +1,6 @@
 """When the learners run, and on which rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,9 @@ import torch
 from torch import Generator, Tensor
 
 from rlloop.data.sampler import Uniform
+from rlloop.learners.calibration import Calibration
 from rlloop.learners.dynamics import DynamicsLearner
+from rlloop.learners.idling import Idling
 from rlloop.protocols import Learner, Metrics, Sampler
 from rlloop.support.seeding import derive_seed
 from rlloop.support.state import nest, restore, snapshot
@@ -30,6 +33,8 @@ class Schedule:
     offline_updates: int = 0
     holdout: float = 0.0
     penalty: float = 0.0
+    calibration: Calibration | None = None
+    idling: Idling | None = None
     rounds: int = field(default=0, init=False)
     _seen: int = field(default=0, init=False)  # transitions taken into the normalisers
 
@@ -45,8 +50,8 @@ class Schedule:
         """Scores the new rows before training on them: a holdout that withholds nothing."""
         count = self.source.added - self._seen
         new = self.source.newest(count)
-        metrics = self.model.score(new) if self.rounds else {}
-        self.model.observe(new)
+        metrics = self._score(new) if self.rounds else {}
+        self._observe(new)
         self._seen += count
         # Early rows are most of what is known, and later ones change little.
         share = min(1.0, self.taper / self._seen) ** 0.5 if self.taper else 1
@@ -60,13 +65,13 @@ class Schedule:
         apart = min(max(left, 0), OFFLINE_ROUND)
         metrics: Metrics = {}
         if self.rounds == 0:
-            self.model.observe(train)
+            self._observe(train)
         self._begin_round()
         if apart:
             metrics |= self._train(train, apart, apart / 2, -self.penalty)
         if apart == left > 0 and len(held):
-            metrics |= self.model.score(held)
-            self.model.observe(held)
+            metrics |= self._score(held)
+            self._observe(held)
         if together := OFFLINE_ROUND - apart:
             metrics |= self._train(self.source, together, together / 2, -self.penalty)
         self._seen = self.source.added
@@ -75,13 +80,22 @@ class Schedule:
     def state_dict(self) -> dict[str, Any]:
         return {"optimisers": snapshot(self._tensors()), "rounds": self.rounds, "seen": self._seen}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        restore(self._tensors(), state["optimisers"])
+    def load_state_dict(self, state: dict[str, Any], optional: Sequence[str] = ()) -> None:
+        restore(self._tensors(), state["optimisers"], optional)
         self.rounds, self._seen = state["rounds"], state["seen"]
 
     @cached_property
     def _split(self) -> tuple[Uniform, Uniform]:
         return self.source.hold_out(self.holdout, Generator().manual_seed(derive_seed(self.seed, "holdout")))
+
+    def _score(self, unseen: Sampler) -> Metrics:
+        with torch.no_grad():
+            return self.model.score(unseen) | (self.calibration.score(unseen) if self.calibration else {})
+
+    def _observe(self, new: Sampler) -> None:
+        for part in (self.model, self.calibration, self.idling):
+            if part is not None:
+                part.observe(new)
 
     def _begin_round(self) -> None:
         self.rng.manual_seed(derive_seed(self.seed, "learn", self.rounds))
@@ -95,4 +109,5 @@ class Schedule:
         return metrics
 
     def _tensors(self) -> dict[str, Tensor]:
-        return nest(model=self.model.tensors(), value=self.value.tensors() if self.value else {})
+        parts = {"model": self.model, "value": self.value, "calibration": self.calibration, "idling": self.idling}
+        return nest(**{name: part.tensors() for name, part in parts.items() if part})

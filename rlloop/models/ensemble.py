@@ -77,9 +77,30 @@ class Ensemble(FullyObserved):
         ended = (out[..., heads.end] > 0) * self.can_end
         return Prediction(z + change, mean[..., heads.reward], mean[..., heads.end_reward], ended)
 
+    def noise(self, z: Tensor, action: Tensor) -> Tensor:
+        """z[E,M,Z], action[E,M,A] -> the predicted deviation of each change, [E,M,*]"""
+        out = self.net(torch.cat([self.views(z)[0], action], -1).mT).mT
+        return log_std(out[..., self.heads.change_spreads]).exp() * self.targets.std[self.heads.change]
+
+    def as_learned(self, z: Tensor) -> Tensor:
+        """z[*,Z] less whatever has been estimated since, to make up for the model's errors."""
+        return z
+
+    def relevant(self) -> Tensor:
+        """[Z], 0 or 1: the columns that anything learned depends on."""
+        return torch.ones_like(self.inputs.mean)
+
+    def forfeit(self, end_rewards: Tensor) -> Tensor:
+        """-> what each step after such an end is taken to pay: the usual cost, if the end is plainly a penalty.
+
+        Otherwise, wherever steps cost, an agent that has not yet done well would crash on purpose.
+        """
+        mean, std = (x[self.heads.reward] for x in (self.targets.mean, self.targets.std))
+        return (end_rewards < mean - 3 * std - 0.1 * mean.abs()) * mean.clamp_max(0)
+
     def disagreement(self, states: Tensor) -> Tensor:
         """states[H+1,E,*,Z] -> [H,E,*]: how far each member's step is from the mean one, in reward units."""
-        change = self.decode(states).diff(dim=0) * self.targets.inverse[self.heads.change]
+        change = states[..., self.heads.change].diff(dim=0) * self.targets.inverse[self.heads.change]
         gap = (change - change.mean(1, keepdim=True)).abs_().mean(-1)
         return gap.nan_to_num_(1.0).clamp_max_(1.0) * self.reward_scale
 

@@ -12,7 +12,7 @@ from rlloop.models.modules import Modules
 from rlloop.protocols import Prediction
 
 CALIBRATED = 128  # steps ahead for which errors are kept
-_EDGE = 3.0  # standard deviations from the data's mean, past which the network sees nothing new
+EDGE = 3.0  # standard deviations from the data's mean, past which the network sees nothing new
 _OBSERVER = 0.02  # the share of each one-step error that joins the estimate of an unmeasured load
 
 
@@ -63,11 +63,11 @@ class Plant(Ensemble):
     def __init__(self, layout: Layout, actions: Actions, net: MLP | Modules, learns_reward: bool) -> None:
         super().__init__(sum(layout.sizes), net, layout.observed)
         self.layout, self.history, self._actions, zeros = layout, layout.history, actions, net.params.new_zeros
-        self._causes, self._moving = layout.causes().to(self.device), zeros(layout.observed)
-        self._moving[layout.outputs] = 1
+        self.causes, self.moving = layout.causes().to(self.device), zeros(layout.observed)
+        self.moving[layout.outputs] = 1
         self._not_load = 1 - torch.cat([zeros(sum(layout.sizes[:3])), zeros(layout.observed) + 1])
-        self._learns_reward, self._two_views = learns_reward, learns_reward and bool(layout.setpoints)
-        self._summary, inputs = layout.summary().to(self.device), len(self._causes)
+        self._learns_reward, self.two_views = learns_reward, learns_reward and bool(layout.setpoints)
+        self.summary, inputs = layout.summary().to(self.device), len(self.causes)
         self.centre, self.slopes, self.drift = zeros(inputs), zeros(inputs, layout.observed), zeros(layout.observed)
         self.to_rest = zeros(layout.observed, layout.action_size)  # a change -> the steady action that would cause it
         self.trust = zeros(())
@@ -85,7 +85,7 @@ class Plant(Ensemble):
         point = self._actions.encode(previous_action.nan_to_num())
         expected = self.step(*(x.expand(self.members, -1, -1) for x in (carry, point))).state.mean(0)
         seen, *past, load = expected.split(self.layout.sizes, -1)
-        moved = torch.cat([obs, *past, load + _OBSERVER * self._moving * (obs - seen)], -1)
+        moved = torch.cat([obs, *past, load + _OBSERVER * self.moving * (obs - seen)], -1)
         z = torch.where(first[:, None], self._at_rest(obs, previous_action), moved)
         return z, z
 
@@ -103,28 +103,37 @@ class Plant(Ensemble):
         return z[..., : self.layout.observed]
 
     def normalise(self, z: Tensor) -> Tensor:
-        return (super().normalise(z) * self._not_load).clamp(-_EDGE, _EDGE)
+        return (super().normalise(z) * self._not_load).clamp(-EDGE, EDGE)
 
     def views(self, z: Tensor) -> list[Tensor]:
         whole = self.normalise(z)
-        return [view @ self._summary for view in (whole * self._causes[: self.state_size], *[whole] * self._two_views)]
+        return [view @ self.summary for view in (whole * self.causes[: self.state_size], *[whole] * self.two_views)]
 
     def linear(self, z: Tensor, action: Tensor) -> Tensor:
         """z[*,Z], action[*,A] -> the change[*,O]"""
         return (torch.cat([z, action], -1) - self.centre) @ self.slopes + self.drift
 
     def unexplained(self, z: Tensor, action: Tensor, next_z: Tensor) -> Tensor:
-        return (self.decode(next_z) - self.decode(z) - self.linear(z, action)) * self._moving
+        return (self.decode(next_z) - self.decode(z) - self.linear(z, action)) * self.moving
 
     def step(self, z: Tensor, action: Tensor, noise: Tensor | None = None) -> Prediction:
         obs, readings, actions, load = z.split(self.layout.sizes, -1)
         change, nothing = self.linear(z, action) + load, z.new_zeros(z.shape[:2])
         learned = Prediction(nothing[..., None], nothing, nothing, nothing)
-        # The network is most of the cost, and often has no say.
-        if not z.is_cpu or self._learns_reward or noise is not None or self.trust or self.can_end:
+        if not z.is_cpu or noise is not None or self.consults_network():
             learned = self._learned(z, action, noise)
         older = [torch.cat(pair, -1)[..., : pair[1].shape[-1]] for pair in ((obs, readings), (action, actions))]
-        return learned._replace(state=torch.cat([obs + (change + learned.state) * self._moving, *older, load], -1))
+        return learned._replace(state=torch.cat([obs + (change + learned.state) * self.moving, *older, load], -1))
+
+    def consults_network(self) -> bool:
+        """The network is most of the cost, and often has no say."""
+        return self._learns_reward or bool(self.trust) or bool(self.can_end)
+
+    def as_learned(self, z: Tensor) -> Tensor:
+        return z * self._not_load
+
+    def relevant(self) -> Tensor:
+        return self._not_load if self._learns_reward else self.causes[: self.state_size]
 
     def _learned(self, z: Tensor, action: Tensor, noise: Tensor | None) -> Prediction:
         """The network's part of a step, with its correction[E,M,O] in place of a state."""

@@ -6,31 +6,34 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Generator, Tensor
 
+from rlloop.envs.actions import Actions
 from rlloop.models.ensemble import Ensemble
 from rlloop.models.mlp import MLP
 
+_SMOOTHING = 0.1  # noise on a target's action, so that a narrow false peak is not believed
+
 
 class Value:
-    """Two critics and a deterministic policy, on the ensemble's normalised states.
+    """Two critics of a state and an action, and a deterministic policy, on the ensemble's normalised states.
 
-    With `of_actions`, the critics also take an action, and a state's value is that of the prior's action there.
+    A state's value is that of the prior's action there.
     """
 
     def __init__(
         self,
         model: Ensemble,
-        action_size: int,
+        actions: Actions,
         hidden: Sequence[int],
         rng: Generator,
         twin: Callable[[MLP], MLP],
         pessimism: float = 1.0,
-        of_actions: bool = False,
+        norm: bool = False,
     ) -> None:
-        self.normalise, self.of_actions, device = model.normalise, of_actions, model.device
+        self.normalise, self._actions, size = model.normalise, actions, model.state_size
         self._pessimism, self._can_end = pessimism, model.can_end
-        sizes = [model.state_size + of_actions * action_size, *hidden, 1]
-        self.critics = twin(MLP.random(2, sizes, device, rng, norm=of_actions))
-        self.prior = twin(MLP.random(1, [model.state_size, *hidden, action_size], device, rng))
+        sizes = [size, *hidden, 1 + actions.size] if actions.groups else [size + actions.size, *hidden, 1]
+        self.critics = twin(MLP.random(2, sizes, model.device, rng, norm))
+        self.prior = twin(MLP.random(1, [size, *hidden, actions.size], model.device, rng))
         self._units = self.prior.params.new_tensor([0.0, 0.0, math.inf, -math.inf])
         # A value is centre + scale * output, within the range [low, high] that real rewards allow.
         self.centre, self.scale, self.low, self.high = self._units
@@ -38,12 +41,14 @@ class Value:
     def tensors(self) -> dict[str, Tensor]:
         return {"critics": self.critics.params, "prior": self.prior.params, "units": self._units}
 
-    def __call__(self, z: Tensor) -> Tensor:
-        """z[*,Z] -> [*]"""
+    def __call__(self, z: Tensor, critics: MLP | None = None, rng: Generator | None = None) -> Tensor:
+        """z[*,Z] -> [*]. For a target, give a copy of the critics, and a generator."""
         inputs = self.normalise(z).flatten(0, -2).T
-        if self.of_actions:
-            inputs = torch.cat([inputs, self.prior(inputs)[0].clamp(-1, 1)])
-        return self.read(self.critics(inputs)).view(z.shape[:-1])
+        return self.read(self._judge(critics or self.critics, inputs, rng)).view(z.shape[:-1])
+
+    def choose(self, z: Tensor, rng: Generator, optimism: float) -> Tensor:
+        """z[B,Z] -> the point[B,A] to act on with no search."""
+        return self.act(z)
 
     def read(self, outputs: Tensor) -> Tensor:
         """Critics' outputs[2,1,M] -> values[M], from their mean at a pessimism of 0 to the lower one at 1.
@@ -82,9 +87,49 @@ class Value:
         for net in (self.critics, *copies):
             weight, bias = net.layers[-1]
             weight.mul_(self.scale / scale)
-            bias.mul_(self.scale).add_(self.centre - centre).div_(scale)
+            bias.mul_(self.scale)[:, 0].add_(self.centre - centre)
+            bias.div_(scale)
         self.centre.copy_(centre)
         self.scale.copy_(scale)
+
+    def _judge(self, critics: MLP, inputs: Tensor, rng: Generator | None) -> Tensor:
+        """inputs[Z,M] -> each critic's output for the state, [2,1,M]"""
+        chosen = self.prior(inputs)[0].clamp(-1, 1)
+        if rng is not None:
+            chosen.add_(inputs.new_empty(chosen.shape).normal_(generator=rng), alpha=_SMOOTHING).clamp_(-1, 1)
+        return critics(torch.cat([inputs, chosen]))
+
+
+class ChoiceValue(Value):
+    """For discrete actions. A critic takes the state alone, and gives a base and each choice's advantage.
+
+    A state's value is that of the critics' best choices. The prior copies those, for rollouts to follow.
+    """
+
+    def choose(self, z: Tensor, rng: Generator, optimism: float) -> Tensor:
+        """With `optimism`, choices whose values differ by about that many hundredths of the scale are all tried."""
+        advantages = self.critics(self.normalise(z).T)[:, 1:].mean(0).T
+        if optimism > 0:
+            luck = z.new_empty(advantages.shape).exponential_(generator=rng).log_()
+            advantages = advantages.sub(luck, alpha=0.01 * optimism)
+        return self._actions.snap(advantages)
+
+    def regret(self, z: Tensor, points: Tensor, critics: MLP) -> Tensor:
+        """z[M,Z], points[M,A] -> [M]: how much less these choices are worth than the best."""
+        outputs = critics(self.normalise(z).T)
+        return (outputs.mean(0) * (self.picks(self.greedy(outputs)) - self.picks(points.T))).sum(0) * self.scale
+
+    def greedy(self, outputs: Tensor) -> Tensor:
+        """Critics' outputs[2,1+A,M] -> the best points[A,M]"""
+        return self._actions.snap(outputs[:, 1:].detach().sum(0).T).T
+
+    def picks(self, points: Tensor) -> Tensor:
+        """points[A,M] -> [1+A,M], 0 or 1: the outputs whose sum is their value."""
+        return torch.cat([torch.ones_like(points[:1]), (points > 0).float()])
+
+    def _judge(self, critics: MLP, inputs: Tensor, rng: Generator | None) -> Tensor:
+        outputs = critics(inputs)
+        return (outputs * self.picks(self.greedy(outputs))).sum(1, keepdim=True)
 
 
 def pushes(shape: tuple[int, ...], rng: Generator, device: torch.device) -> Tensor:

@@ -4,9 +4,11 @@ import io
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rlloop.acting.agent import Agent
 from rlloop.acting.episodes import Played
+from rlloop.models.outlook import AHEAD, Outlook
 from rlloop.support.errors import require
 
 _HORIZON, _STARTS, _PANELS = 40, 200, 6
@@ -14,17 +16,31 @@ _HORIZON, _STARTS, _PANELS = 40, 200, 6
 
 def forecasts(agent: Agent, played: list[Played]) -> tuple[np.ndarray, np.ndarray]:
     """Real [S,H+1,O+1] and imagined [E,S,H+1,O+1] stretches from S starts; the last column is the reward."""
-    horizon = min(_HORIZON, max(len(episode.actions) for episode in played))
+    z, actions, obs, rewards = _stretches(agent, played, _HORIZON)
+    seen, paid, _ = agent.imagination.forecast(z, actions)
+    paid = torch.cat([torch.full_like(paid[..., :1], torch.nan), paid], -1)
+    return np.concatenate([obs, rewards[..., None]], -1), torch.cat([seen, paid[..., None]], -1).cpu().numpy()
+
+
+def coverage(agent: Agent, outlook: Outlook | None, played: list[Played]) -> dict[int, float]:
+    """The share of readings inside their intervals, one step ahead and as far ahead as is calibrated."""
+    assert outlook is not None
+    z, actions, obs, _ = _stretches(agent, played, AHEAD)
+    forecast = outlook.forecast(agent.imagination.unroll(z, agent.actions.encode(actions)[:, None], None))
+    inside = (torch.tensor(obs[:, 1:], device=agent.device) - forecast.centre).abs() <= outlook.half_widths(forecast)
+    return {steps: float(inside[:, steps - 1].float().mean()) for steps in (1, inside.shape[1])}
+
+
+def _stretches(agent: Agent, played: list[Played], horizon: int) -> tuple[Tensor, Tensor, np.ndarray, np.ndarray]:
+    """z[S,Z], actions[S,H,V], obs[S,H+1,O] and rewards[S,H+1], from S evenly spread starts."""
+    horizon = min(horizon, max(len(episode.actions) for episode in played))
     starts = [(episode, t) for episode in played for t in range(len(episode.actions) - horizon + 1)]
     starts = starts[:: -(-len(starts) // _STARTS)]
     obs = np.array([episode.observations[t : t + horizon + 1] for episode, t in starts])
     actions = torch.tensor(np.array([episode.actions[t : t + horizon] for episode, t in starts]), device=agent.device)
     rewards = np.array([[np.nan, *episode.rewards[t : t + horizon]] for episode, t in starts])
     states = {id(episode): episode.states(agent) for episode in played}
-    z = torch.stack([states[id(episode)][t] for episode, t in starts])
-    seen, paid, _ = agent.imagination.forecast(z, actions)
-    paid = torch.cat([torch.full_like(paid[..., :1], torch.nan), paid], -1)
-    return np.concatenate([obs, rewards[..., None]], -1), torch.cat([seen, paid[..., None]], -1).cpu().numpy()
+    return torch.stack([states[id(episode)][t] for episode, t in starts]), actions, obs, rewards
 
 
 def errors(real: np.ndarray, imagined: np.ndarray) -> dict[str, np.ndarray]:

@@ -34,6 +34,13 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def saved_run(folder: Path) -> dict[str, Any] | None:
+    """The checkpoint of the run that lives here, if it has one. A folder that holds anything else is refused."""
+    contents = checkpoint.read(folder) if (folder / checkpoint.NAME).exists() else None
+    saved_config(folder, contents)
+    return contents
+
+
 def saved_config(folder: Path, contents: dict[str, Any] | None = None) -> dict[str, Any] | None:
     """The config of the run that lives here, if one does. `contents` are its checkpoint's, if they have been read."""
     if (folder / checkpoint.NAME).exists():

@@ -1,8 +1,15 @@
 """Brings what an earlier release saved up to today's format."""
 
+from itertools import pairwise
 from typing import Any
 
-VERSION = 3
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+VERSION = 4
+# Parts that an older checkpoint may lack. They start afresh, and the rows to come fill them.
+NEWER = ("outlook", "calibration", "idling", "trials")
 
 
 def upgrade(contents: dict[str, Any]) -> dict[str, Any]:
@@ -15,20 +22,55 @@ def upgrade(contents: dict[str, Any]) -> dict[str, Any]:
         for name in [name for name in state if name.endswith(".moments")]:
             betas = state[name].new_tensor([[0.9], [0.99]])
             state[name] = state[name] * (1 - betas ** state[name.removesuffix("moments") + "steps"])
+    if contents["version"] < 4 and "training" in contents:
+        buffer = contents["training"]["buffer"]
+        (size, observed), width = buffer["columns"]["states"].shape, buffer["columns"]["actions"].shape[1]
+        buffer |= {"size": size, "observed": observed, "width": width}
+    if contents["version"] < 4 and "value.critics" in contents["weights"] and contents["config"]["value"]["imagined"]:
+        _give_critics_actions(contents)
     return contents
 
 
 def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     """With the keys that later formats added, set so that the run goes on as it began."""
     # Only a user who set value.kind=action got that kind with their own planner, which was then given offsets.
-    own = not config["planner"]["_target_"].startswith("rlloop.planners.")
+    own, value = not config["planner"]["_target_"].startswith("rlloop.planners."), config.get("value", {})
+    leads = value.get("kind") == "action"
     added: dict[str, dict[str, Any]] = {
-        "value": {"kind": "state", "pessimism": 1.0},
+        "value": {"kind": "state", "pessimism": 1.0, "imitation": 0.5}
+        | {"imagined": 0.0 if leads else max(1 - value.get("real_weight", 0.1), 1e-6)},
         "model": {"taper": 0, "network": None, "kwargs": {}, "history": 1, "linear": False},
-        "explore": {"noise": 0.0, "episodes": 0},
-        "planner": {"force_offsets": own and config.get("value", {}).get("kind") == "action", "knots": 0},
+        "explore": {"noise": 0.0, "episodes": 0, "policy": None},
+        "planner": {"force_offsets": own and leads, "knots": 0, "deadline_ms": None},
         "signals": {role: [] for role in ("outputs", "setpoints", "disturbances", "actions")}
         | dict.fromkeys(("time", "reward", "episode", "terminated")),
         "limits": dict.fromkeys(("low", "high", "function", "move")) | {"risk": 0.05},
+        "checkpoint": {"replay": True},
     }
-    return {"move_cost": [0.0]} | config | {section: keys | config.get(section, {}) for section, keys in added.items()}
+    sections = {section: keys | config.get(section, {}) for section, keys in added.items()}
+    return {"move_cost": [0.0], "forfeit": False} | config | sections
+
+
+def _give_critics_actions(contents: dict[str, Any]) -> None:
+    """With value.kind=state, critics knew no actions. They get weights of 0 for them, so no value changes."""
+    weights = contents["weights"]
+    sizes = [weights["model.inputs.table"].shape[1], *contents["config"]["value"]["hidden"], 1]
+    shapes = [(2, n_out, n) for n_in, n_out in pairwise(sizes) for n in (n_in, 1)]
+    shared = sum((n_in + 1) * n_out for n_in, n_out in pairwise(sizes[:-1]))
+    actions = (len(weights["value.prior"]) - shared) // (sizes[-2] + 1)
+
+    def widened(flat: Tensor) -> Tensor:
+        parts = flat.split([2 * n_out * n for _, n_out, n in shapes])
+        layers = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        if "box" in contents["spaces"][1]:
+            layers[0] = pad(layers[0], (0, actions))
+        else:
+            layers[-2:] = [pad(layer, (0, 0, 0, actions)) for layer in layers[-2:]]
+        return torch.cat([layer.flatten() for layer in layers])
+
+    weights["value.critics"] = widened(weights["value.critics"])
+    if "training" in contents:
+        state = contents["training"]["learning"]["optimisers"]
+        state["value.critics.moments"] = torch.stack([widened(row) for row in state["value.critics.moments"]])
+        state["value.slow"] = weights["value.critics"].clone()
+        del state["value.onward"], state["value.usable"]

@@ -28,7 +28,7 @@ from rlloop.support.keys import dotted
 
 Tree = dict[str, Any]
 
-_KEPT = ("horizon", "population", "iterations", "force_offsets", "knots")  # when the planner is swapped
+_KEPT = ("horizon", "population", "iterations", "force_offsets", "knots", "deadline_ms")  # when the planner is swapped
 _COMPOSING = threading.RLock()
 
 

@@ -21,7 +21,18 @@ Widths = list[Annotated[int, Range(1, 8192)]]
 
 _COLUMNS = ("time", "reward", "episode", "terminated")
 # Everything else shapes training, so it is fixed for the life of a run.
-MAY_CHANGE = ("steps", "device", "buffer.device", "backend", "threads", "eval", "checkpoint", "resume")
+MAY_CHANGE = (
+    "steps",
+    "device",
+    "buffer.device",
+    "backend",
+    "threads",
+    "planner.deadline_ms",
+    "explore.policy",
+    "eval",
+    "checkpoint",
+    "resume",
+)
 
 
 @dataclass
@@ -37,10 +48,11 @@ class EnvConfig:
 @dataclass
 class PlannerConfig:
     _target_: str
-    horizon: Annotated[int, Range(1, 1000)]
+    horizon: Annotated[int, Range(0, 1000)]
     population: Positive
     iterations: Annotated[int, Range(1, 10_000)]
     force_offsets: bool
+    deadline_ms: Annotated[float, Range(1e-6)] | None
     knots: Annotated[int, Range(0, 20)]
     others: dict[str, Any]  # checked against the planner's own arguments
 
@@ -74,6 +86,8 @@ class ValueConfig:
     proposals: Count
     horizon: Annotated[int, Range(1, 1000)]
     candidates: Annotated[int, Range(2)]
+    imagined: Share
+    imitation: Weight
     real_weight: Share
     pessimism: Share
     updates: Annotated[float, Range(0, 10_000)]
@@ -106,6 +120,7 @@ class ExploreConfig:
     correlation: Share
     bonus: Weight
     noise: Weight
+    policy: str | None
 
 
 @dataclass
@@ -132,6 +147,7 @@ class EvalConfig:
 @dataclass
 class CheckpointConfig:
     every: Count
+    replay: bool
 
 
 @dataclass
@@ -144,6 +160,7 @@ class Config:
     threads: Annotated[int, Range(1, 1024)]
     discount: Share
     terminal_reward: float
+    forfeit: bool
     reward: str | None
     termination: str | None
     move_cost: list[Weight]
@@ -172,9 +189,19 @@ class Config:
         return is_table(self.sources)
 
     @property
+    def is_plant(self) -> bool:
+        return self.from_table or bool(self.signals.setpoints or self.signals.disturbances)
+
+    @property
     def model_only(self) -> bool:
         """Whether nothing says what a table's steps are worth."""
         return self.from_table and not (self.reward or self.signals.reward or self.signals.setpoints)
+
+    @property
+    def needs_search(self) -> bool:
+        """Whether the user has asked for anything that the value alone does not give."""
+        limits, own = self.limits, self.planner._target_ not in NAMES
+        return not self.value.learned or own or limits.on_state or limits.move is not None or any(self.move_cost)
 
     def plain(self) -> dict[str, Any]:
         tree = asdict(self)

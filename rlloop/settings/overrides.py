@@ -75,7 +75,8 @@ def _written(value: Any, key: str) -> str:
     if isinstance(value, Sequence):
         return "[" + ",".join(_written(item, key) for item in value) + "]"
     if callable(value) and (
-        key in ("model.network", "reward", "termination", "limits.function") or key.endswith("_target_")
+        key in ("model.network", "reward", "termination", "limits.function", "explore.policy")
+        or key.endswith("_target_")
     ):
         return _text(path_of(value, key))
     raise UserError(f"{key} must be a number, text, a list or a dict, so that the run can save it, not {value!r}")

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space, spaces
 
-from rlloop.envs.spaces import observation_size
+from rlloop.envs.spaces import is_discrete, observation_size
 from rlloop.support.keys import dotted
 
 # Counts of observations and actions together.
 TINY = 5  # up to here, the recipe for a value of states is the default
-_SMALL = 10  # up to here, the model is accurate enough to look further ahead, and to explore by
+SMALL = 10  # up to here, the model is accurate enough to look further ahead, and to explore by
 _FEW_ACTIONS = 7  # with more, the prior finds the critics' overestimates faster than data corrects them
 
 # Where no recipe says otherwise. They suit a value of states, or none.
@@ -36,6 +36,8 @@ PLAIN: dict[str, Any] = {
     "value.kind": "state",
     "value.hidden": [64, 64],
     "value.horizon": 5,
+    "value.imagined": 0.9,
+    "value.imitation": 0.5,
     "value.updates": 0.5,
     "value.pessimism": 1.0,
     "explore.warmup": 200,
@@ -53,17 +55,22 @@ PLAIN: dict[str, Any] = {
 class Sizes(NamedTuple):
     observations: int
     actions: int  # 0 if they are discrete
+    categorical: bool = False  # whether the observations and the actions are all discrete
+
+    @property
+    def total(self) -> int:
+        return self.observations + self.actions
 
     @classmethod
     def of(cls, observation_space: Space, action_space: Space) -> "Sizes":
         actions = action_space.low.size if isinstance(action_space, spaces.Box) else 0
-        return cls(observation_size(observation_space), actions)
+        return cls(observation_size(observation_space), actions, not actions and is_discrete(observation_space))
 
 
-def action_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
+def leading_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
     """With a value of states, a long search does most of the work. Here a short one corrects the prior."""
-    small = sum(sizes) <= _SMALL
-    return {
+    small = sizes.total <= SMALL
+    recipe = {
         "discount": round(0.99**action_repeat, 4),
         "planner.horizon": 20 if small else 5,
         "planner.elite_fraction": 0.25,
@@ -77,6 +84,7 @@ def action_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
         "model.learning_rate": 3e-3,
         "value.hidden": [128, 128],
         "value.horizon": 5 if action_repeat == 1 else 3,
+        "value.imagined": 0.0,
         "value.updates": float(min(action_repeat, 4)),
         "value.pessimism": float(sizes.actions > _FEW_ACTIONS),
         "explore.warmup": 500,
@@ -86,6 +94,12 @@ def action_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
         "explore.noise": 0.2,
         "eval.every": 10_000,
     }
+    if not sizes.actions:  # a choice has no near neighbours, so the search must be wide and the noise large
+        recipe |= {"planner.init_std": 2.0, "explore.noise": 0.8, "explore.episodes": 0, "value.horizon": 3}
+    if sizes.categorical:  # a Gaussian's mean lies between states, where no value was learned
+        recipe |= {"planner.horizon": 0, "model.taper": 200, "model.hidden": [64, 64], "value.horizon": 1}
+        recipe |= {"explore.bonus": 1.0, "explore.correlation": 0.3}
+    return recipe
 
 
 def plant_recipe(sizes: Sizes) -> dict[str, Any]:
@@ -98,7 +112,7 @@ def plant_recipe(sizes: Sizes) -> dict[str, Any]:
         "planner.init_std": 1.0,
         "planner.std_ratio": 5.0,
         "planner.rank_decay": 0.6,
-        "model.history": 16 if sum(sizes) <= 64 else 1,
+        "model.history": 16 if sizes.total <= 64 else 1,
         "model.linear": True,
         "model.members": 4,
         "model.hidden": [32, 32],

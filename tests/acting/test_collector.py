@@ -5,12 +5,13 @@ from toys import Counting
 
 from rlloop import ReplayBuffer, UserError
 from rlloop.acting.collector import Collector
+from rlloop.acting.recorder import Recorder
 from rlloop.envs.flat import FlatEnv
 
 
 def collector_on(*envs, repeat=1):
     buffer = ReplayBuffer(500, 2, 1)
-    return Collector([FlatEnv(env, "Counting", repeat) for env in envs], buffer, 0), buffer
+    return Collector([FlatEnv(env, "Counting", repeat) for env in envs], Recorder(buffer, len(envs)), 0), buffer
 
 
 def collect(collector, decisions):
@@ -43,7 +44,7 @@ def test_two_envs_in_chunks():
 def test_action_repeat_counts_steps_and_stops_at_the_end(length, steps, rewards):
     collector, buffer = collector_on(Counting(length), repeat=2)
     collect(collector, 100)
-    assert (collector.steps, buffer.size, buffer.rewards[:3, 0].tolist()) == (steps, 100, rewards)
+    assert (collector._recorder.steps, buffer.size, buffer.rewards[:3, 0].tolist()) == (steps, 100, rewards)
 
 
 @pytest.mark.parametrize("bad", ["observation", "reward"])
@@ -57,8 +58,8 @@ def test_a_non_finite_number_never_enters_the_buffer(bad):
 def test_an_env_that_does_not_replay_starts_a_marked_episode():
     collector, buffer = collector_on(Counting(5))
     collect(collector, 7)  # its episode count is state that no seed restores
-    again = Collector([FlatEnv(Counting(5), "Counting")], buffer, 0)
+    again = Collector([FlatEnv(Counting(5), "Counting")], collector._recorder, 0)
     with pytest.warns(UserWarning, match="did not replay"):
-        again.load_state_dict(collector.state_dict())
+        again.replay(collector.state_dict())
     assert buffer.truncated[6] and not buffer.dones.any()
-    assert again.steps == 7 and again.observe()[1].all()
+    assert again._recorder.steps == 7 and again.observe()[1].all()

@@ -5,8 +5,8 @@ import pytest
 import toys
 from helpers import learn
 
-from rlloop.acting.collector import Ended
 from rlloop.acting.quitting import QuittingWatch
+from rlloop.acting.recorder import Ended
 from rlloop.run import logs
 
 

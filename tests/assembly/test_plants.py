@@ -9,14 +9,13 @@ import pytest
 import torch
 import toys
 from gymnasium import spaces
-from helpers import ACTIONS, POINT, TINY, call, learn, refusal, training_state
+from helpers import ACTIONS, POINT, TINY, call, learn, refusal, stored, training_state
 
 import rlloop
 from rlloop import ReplayBuffer, train
 from rlloop.data.sampler import Uniform
 from rlloop.learners import linear
 from rlloop.models.plant import Layout
-from rlloop.run import checkpoint
 
 COLUMNS = ["signals.outputs=[Level $a_1$ (m)]", "signals.actions=[_valve]", "steps=0", "device=cpu"]
 
@@ -201,7 +200,7 @@ def test_the_controllers_memory_is_the_past_that_it_was_shown(tmp_path):
 @pytest.mark.parametrize("kind", ["value.kind=state", ACTIONS])
 def test_the_warm_up_and_the_noise_keep_to_the_limit_on_moves(kind, tmp_path):
     learn("Point-v0", tmp_path, "limits.move=0.1", "explore.noise=1", kind)
-    rows = checkpoint.read(tmp_path)["training"]["buffer"]["columns"]
+    rows = stored(tmp_path)
     going = ~(rows["truncated"] | (rows["dones"] > 0))[:-1, 0]
     moves = rows["actions"].double().diff(dim=0).abs()
     assert 0.099 < moves[going].max() <= 0.1 < moves[~going].max()
@@ -214,7 +213,7 @@ def test_the_warm_up_keeps_to_the_limits_once_there_is_a_model(tmp_path):
     highest = []
     for i, limit in enumerate(["limits.high=[0.6]", "limits.high=null"]):
         learn(inside, tmp_path / str(i), limit, "steps=300", "explore.warmup=300", "value=none")
-        highest.append(checkpoint.read(tmp_path / str(i))["training"]["buffer"]["columns"]["next_states"][30:].max())
+        highest.append(stored(tmp_path / str(i))["next_states"][30:].max())
     assert highest[0] <= 0.6 and highest[1] > 1
 
 

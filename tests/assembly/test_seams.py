@@ -14,7 +14,7 @@ from helpers import ACTIONS, POINT, ROOT, TINY, call, learn, make_parts, refusal
 import rlloop
 from rlloop import ReplayBuffer, evaluate, train
 from rlloop.acting.agent import Agent
-from rlloop.acting.explorer import Explorer
+from rlloop.acting.explorer import Explorer, Habits, Phase
 from rlloop.acting.search import Search
 from rlloop.assembly import values
 from rlloop.assembly.build import Reference
@@ -25,7 +25,6 @@ from rlloop.imagine.imagination import Imagination
 from rlloop.imagine.objective import ExpectedReturn
 from rlloop.imagine.rollout import ReferenceRollout
 from rlloop.learners.experience import Experience
-from rlloop.models.value import Value
 from rlloop.planners import CEM
 from rlloop.protocols import Prediction
 from rlloop.run import folder, logs
@@ -80,10 +79,10 @@ def test_a_model_with_memory_and_a_state_of_its_own():
     agent = Agent(
         Search(Imagination(model, actions, goal, rollout, rollout), ExpectedReturn(goal), None, planner, 4), Reference()
     )
-    explorer, x, coming, seen = Explorer(agent, 1, 0, 0, 0), 0.0, 0.0, []
+    explorer, x, coming, seen = Explorer(agent, 1, 0, Habits()), 0.0, 0.0, []
     for step in range(12):
-        decision = explorer.choose(np.float32([[x]]), np.array([step == 0]), warming_up=step < 2)
-        explorer.commit(decision)
+        now = explorer.situation(np.float32([[x]]), np.array([step == 0]))
+        explorer.commit(now, decision := explorer.choose(now, Phase(step < 2)))
         x, coming = x + coming, decision.action.item()
         seen.append(x)
     assert seen[-3:] == pytest.approx([2.5] * 3, abs=0.05) and explorer.state_dict()["carry"] == 12
@@ -116,7 +115,7 @@ def test_a_new_kind_of_value_with_a_new_loss_needs_one_entry_in_the_assembly(mon
                 figure = self.trainer.step(loss, inputs, real.actions[:, 0].T, rate=rates[0])
             return {"value/cloning": float(figure)}
 
-    monkeypatch.setitem(values.KINDS, "cloned", values.Kind(Value, Cloning))
+    monkeypatch.setitem(values.KINDS, "cloned", values.Kind(Cloning))
     call(train, *POINT, "value.kind=cloned", "hydra.run.dir=whole")
     call(train, *POINT, "value.kind=cloned", "steps=30", "hydra.run.dir=parts")
     call(train, "resume=parts", "steps=60")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import POINT, TINY, call, refusal, training_state
+from helpers import POINT, TINY, call, columns, refusal, training_state
 from minari.data_collector import EpisodeBuffer
 from toys import Point
 
@@ -16,7 +16,7 @@ import rlloop
 from rlloop import ReplayBuffer, UserError, export, train
 from rlloop.data import datasets
 from rlloop.data.sampler import Uniform
-from rlloop.data.storage import buffer_state, restore_buffer
+from rlloop.data.storage import stored_buffer
 from rlloop.run import logs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
@@ -43,7 +43,7 @@ def imported(source, capacity=20, observation_space=Point.observation_space, act
 
 
 def contents(buffer):
-    return {name: column.tolist() for name, column in buffer_state(buffer)["columns"].items()}
+    return {name: column.tolist() for name, column in columns(buffer).items()}
 
 
 def random_episodes(count):
@@ -221,8 +221,7 @@ def test_offline_then_online_equals_one_run_and_needs_the_file_once():
 def test_an_exported_buffer_reads_back_the_same():
     call(train, *POINT, "num_envs=2", "buffer.capacity=50", "hydra.run.dir=run")
     call(export, "run", "out.npz")
-    original = ReplayBuffer(50, 2, 2)
-    restore_buffer(original, rlloop.run.checkpoint.read(Path("run"))["training"]["buffer"])
+    original = stored_buffer(Path("run"), rlloop.run.checkpoint.read(Path("run")))
     for a, b in zip(original.episodes(), imported("out.npz", 50).episodes(), strict=True):
         assert all(map(torch.equal, a[:3], b[:3])) and a.terminated == b.terminated and a.truncated <= b.truncated
     assert "must be a new file" in refusal("run", "out.npz", module=export)

@@ -16,7 +16,7 @@ from test_datasets import NO_ENV, contents, imported, small_log
 from toys import Point
 
 from rlloop import UserError, export, train
-from rlloop.data.storage import buffer_state, logged_arrays
+from rlloop.data.storage import logged_arrays
 
 KEYS = ("observations", "actions", "rewards", "terminals", "timeouts")
 
@@ -137,7 +137,7 @@ def test_any_dataset_round_trips_or_is_refused_by_name(case):
     except UserError as error:
         assert name in str(error) or ("no usable" in str(error) and "next_observations" not in log)
         return
-    out = logged_arrays(buffer_state(buffer))
+    out = logged_arrays(buffer)
     if "next_observations" in log:
         for key in log.keys() - {"timeouts"}:
             assert np.array_equal(out[key].ravel(), log[key].astype(np.float32).ravel()), key
@@ -146,5 +146,5 @@ def test_any_dataset_round_trips_or_is_refused_by_name(case):
         kept = log["terminals"] | (~log["timeouts"] & (np.arange(len(log["rewards"])) < len(log["rewards"]) - 1))
         assert all(np.array_equal(out[key], log[key][kept]) for key in KEYS[:4])
     np.savez("out.npz", **out)
-    again = logged_arrays(buffer_state(imported("out.npz", 12, space)))
+    again = logged_arrays(imported("out.npz", 12, space))
     assert all(np.array_equal(out[key], again[key]) for key in out)

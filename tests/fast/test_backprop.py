@@ -11,7 +11,7 @@ from rlloop.learners import losses
 from rlloop.models.mlp import MLP
 
 ACCELERATORS = {"torch": Reference(), "taped": Fused(False), "fused": Fused(True)}
-CASES = [losses.dynamics_loss, losses.squared_loss, losses.critic_loss, losses.prior_loss]
+CASES = [losses.dynamics_loss, losses.squared_loss, losses.critic_loss, losses.prior_loss, losses.choice_loss]
 
 
 def network(backend, seed, members, n_in, n_out):
@@ -33,11 +33,13 @@ def problem(backend, loss, seed):
         flags = torch.rand(members, 1, rows).round(), torch.rand(members, 5, rows).round()
         n_out, given = 11, (torch.randn(members, 5, rows), *flags, loudness)
     elif loss is losses.prior_loss:
-        members, given = 1, (network(backend, seed + 1, 2, size + 3, 1), inputs, torch.rand(3, rows))
+        members, given = 1, (network(backend, seed + 1, 2, size + 3, 1), inputs, torch.rand(3, rows), 0.7)
     elif loss is losses.critic_loss:
-        n_out, given = 1, (2 * torch.randn(rows),)
+        n_out, given = 1, (2 * torch.randn(rows), torch.rand(rows))
+    elif loss is losses.choice_loss:
+        given = (torch.rand(3, rows).round(), torch.randn(rows), torch.rand(rows))
     else:
-        given = (torch.randn(3, rows), torch.rand(rows).round())
+        given = (torch.randn(3, rows),)
     return ACCELERATORS[backend].trainer(network(backend, seed, members, size, n_out), 0.1), inputs, given
 
 

@@ -115,7 +115,7 @@ def test_a_gradient_step_reads_nothing_on_the_host(space):
     with FakeTensorMode(allow_non_fake_inputs=True):
         (loss,) = model.step(torch.zeros(2, 3 + parts.actions.size + 11, 32, device=META), torch.zeros((), device=META))
         window = [torch.zeros(16, horizon, width, device=META) for width in (3, parts.actions.size, 1, 3, 1, 1)]
-        (figures,) = value.step(loss, torch.Generator(), -1.0, *window[:5], window[5].bool(), window[5].bool())
+        (figures,) = value.step(loss[None], torch.Generator(), -1.0, *window[:5], window[5].bool(), window[5].bool())
     assert loss.device == figures.device == META
 
 
@@ -124,7 +124,9 @@ def test_nor_does_a_group_of_steps_on_a_value_of_actions():
     value = build_learners(parts)[1]
     with FakeTensorMode(allow_non_fake_inputs=True):
         window = [torch.zeros(32, 3, width, device=META) for width in (3, 2, 1, 3, 1, 1)]
-        (figures,) = value.step(torch.zeros(2, device=META), torch.Generator(), *window[:5], *[window[5].bool()] * 2)
+        (figures,) = value.step(
+            torch.zeros(2, device=META), torch.Generator(), 0.0, *window[:5], *[window[5].bool()] * 2
+        )
     assert figures.device == META
 
 
@@ -143,8 +145,8 @@ def test_no_batched_product_has_an_inner_size_of_one(backend):
     learner, critics = build_learners(parts)[1], parts.value.critics
     states, pairs = (torch.zeros(n, 8, device=META) for n in (1, 2))
     with Watch():
-        learner._critics.differentiate(losses.critic_loss, pairs, states[0])
-        learner._prior.differentiate(losses.prior_loss, states, critics, states, states)
+        learner._critics.differentiate(losses.critic_loss, pairs, states[0], states[0])
+        learner._prior.differentiate(losses.prior_loss, states, critics, states, states, 0.5)
         parts.agent.objective(
             parts.agent.imagination.unroll(states.T, torch.zeros(8, 2, 2, 1, device=META), None, True)
         )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import make_parts
+from helpers import first_decision, make_parts
 
 from rlloop import ReplayBuffer
 from rlloop.assembly.build import build_learners
@@ -65,7 +65,7 @@ def test_a_constant_column_that_then_moves():
     scores = learner.score(Uniform(buffer).newest(2))
     learner.observe(Uniform(buffer).newest(2))
     scores |= learner.update(Uniform(buffer), torch.Generator().manual_seed(0), 50)
-    decision = parts.agent.act(np.array([[1, 5.001]]), np.ones(1, bool), parts.agent.start(1), 0)
+    decision = first_decision(parts.agent, [1, 5.001])
     assert np.isfinite([*scores.values(), *decision.action[0], *decision.stats["best_return"]]).all()
 
 
@@ -133,7 +133,7 @@ def test_values_near_the_best_tie_and_the_tie_goes_to_the_prior():
 
     def action(high):
         value.tensors()["units"].copy_(torch.tensor([0.0, 100.0, -100.0, high]))
-        return agent.act(np.zeros((1, 1)), np.ones(1, bool), agent.start(1), 0).action[0, 0]
+        return first_decision(agent, [0]).action[0, 0]
 
     assert action(high=1000.0) > 0.5
     assert action(high=60.0) == pytest.approx(-0.5, abs=0.1)
@@ -152,7 +152,7 @@ def test_an_imagined_return_that_is_not_finite_is_left_out(broken):
     objective.returns = lambda *arguments: whole(*arguments).index_fill(1, torch.tensor(broken), torch.nan)
     metrics = learner.update(Uniform(buffer), torch.Generator(), 60)
     assert parts.value(torch.zeros(1, 1)).item() == pytest.approx(-10, abs=0.1)
-    assert len(broken) < 5 or metrics == {"value/loss": 0, "value/prior_loss": 0}
+    assert np.isfinite(list(metrics.values())).all()
 
 
 @pytest.mark.parametrize("updates", [1, 500, 1000, 1250, 1750])

@@ -11,11 +11,12 @@ import torch
 import yaml
 from gymnasium import spaces
 from gymnasium.wrappers import TransformReward
-from helpers import ACTIONS, POINT, TINY, call, make_parts, refusal, settings, training_state
+from helpers import ACTIONS, POINT, TINY, call, first_decision, make_parts, refusal, settings, training_state
 
 import rlloop
 from rlloop import ReplayBuffer, train
-from rlloop.acting.explorer import Explorer
+from rlloop.acting.agent import Situation
+from rlloop.acting.explorer import Explorer, Habits, Phase
 from rlloop.assembly.build import build_learners
 from rlloop.assembly.values import KINDS
 from rlloop.data.sampler import Uniform
@@ -39,7 +40,7 @@ def fit(buffer, steps, *overrides):
 
 
 def decide(agent, state):
-    return agent.act(np.float32([[state]]), np.ones(1, bool), agent.start(1), 0).action[0, 0]
+    return first_decision(agent, [state]).action[0, 0]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,9 @@ def decide(agent, state):
         (LEGS, [], "action"),
         (Sizes(4, 2), [], "action"),
         (Sizes(4, 1), [], "state"),
-        (Sizes(17, 0), [], "state"),
+        (Sizes(17, 0), [], "action"),
+        (Sizes(4, 0), [], "state"),
+        (Sizes(4, 0, categorical=True), [], "action"),
         (Sizes(4, 1), [ACTIONS], "action"),
         (LEGS, ["value.kind=state"], "state"),
         (LEGS, ["value=none"], "state"),
@@ -73,15 +76,22 @@ def test_a_reference_gets_the_value_that_is_used():
     assert compose(["env=gym", "hydra.run.dir=h${planner.horizon}"])[1] == Path("h20").absolute()
 
 
-def test_discrete_actions_are_refused():
-    assert "value.kind=state" in refusal("env=cartpole", *TINY, "value=learned", "discount=0.9", ACTIONS)
+def test_the_old_share_of_real_returns_still_acts():
+    assert settings(Sizes(3, 1), "value.real_weight=0.25").value.imagined == 0.75
 
 
-def test_the_same_command_continues_a_run_of_format_1():
+def test_only_a_task_that_asks_nothing_more_goes_without_a_search():
+    grid = Sizes(16, 0, categorical=True)
+    more = ([], ["move_cost=0.1"], ["planner._target_=toys.Constant"], ["value=none"])
+    assert [settings(grid, *given).planner.horizon for given in more] == [0, 20, 20, 20]
+    assert "acts on the value alone" in refusal(*POINT, "planner.horizon=0", "limits.high=[1]")
+
+
+def test_the_same_command_continues_a_run_with_the_keys_of_format_1():
     """Today it would pick the other recipe."""
     command = ["env=inverted_pendulum", "env.id=InvertedDoublePendulum-v5", *TINY, "steps=30", "hydra.run.dir=run"]
     call(train, *command, "value.kind=state")
-    contents = torch.load("run/checkpoint.pt") | {"version": 1}
+    contents = torch.load("run/checkpoint.pt")
     for section, key in (("value", "kind"), ("model", "taper"), ("explore", "noise")):
         del contents["config"][section][key]
     del contents["config"]["planner"]["force_offsets"]
@@ -133,8 +143,8 @@ def test_the_prior_climbs_the_critics_and_the_search_corrects_it():
 
 def test_exploration_noise_is_on_the_scale_of_the_bounds_and_stays_inside():
     agent = make_parts(ACTIONS, action_space=spaces.Box(100, 300, (2,))).agent
-    obs, first = np.zeros((200, 3)), np.ones(200, bool)
-    calm, shaken, wild = (Explorer(agent, 200, 0, 0, 0, n).choose(obs, first, False).action for n in (0, 0.05, 9))
+    now = Situation(np.zeros((200, 3)), np.ones(200, bool), agent.start(200))
+    calm, shaken, wild = (Explorer(agent, 200, 0, Habits(noise=n)).choose(now, Phase()).action for n in (0, 0.05, 9))
     assert (shaken - calm).std() == pytest.approx(5, rel=0.15)
     assert (wild.min(), wild.max()) == (100, 300)
 

@@ -1,5 +1,7 @@
 """The fused CPU rollout. A tile of rows stays in the L1 cache, feature-major, for the whole horizon."""
 
+from typing import Any
+
 import numpy as np
 from numba import njit, prange
 
@@ -23,7 +25,7 @@ Array = np.ndarray
 
 
 @njit(forceinline=True)
-def _forward(
+def forward(
     params: Array, sizes: Array, members: int, member: int, needed: int, x: Array, work: Array, out: Array
 ) -> None:
     """One member of an MLP on x[in,TILE]; its first `needed` outputs go to out[out,TILE]."""
@@ -52,7 +54,7 @@ def _forward(
 
 
 @njit(forceinline=True)
-def _snap(x: Array, start: int, size: int, groups: Array, grid: Array) -> None:
+def snap(x: Array, start: int, size: int, groups: Array, grid: Array) -> None:
     """Clamp the action in rows `start` onward, or give each discrete group to its first largest column.
 
     grid[3,A] is a coarse Box's centres, half-widths and whether it is of integers. Any other has [3,0].
@@ -79,6 +81,46 @@ def _snap(x: Array, start: int, size: int, groups: Array, grid: Array) -> None:
         start += count
 
 
+@njit(forceinline=True)
+def place(lanes: Array, first: int, z: Array, actions: Array, noise: Array, state: Array) -> None:
+    """Give each lane of the tile that starts at row `first` its env, particle and candidate, and its state."""
+    batch, count, particles = actions.shape[0], actions.shape[1], noise.shape[3]
+    for lane in range(TILE):
+        row = min(first + lane, batch * particles * count - 1)
+        lanes[0, lane], lanes[1, lane], lanes[2, lane] = (
+            row // (particles * count),
+            row // count % particles,
+            row % count,
+        )
+        for i in range(z.shape[1]):
+            state[i * TILE + lane] = z[lanes[0, lane], i]
+
+
+@njit(forceinline=True)
+def take_actions(
+    into: Array, start: int, lanes: Array, actions: Array, h: int, prior: tuple, x: Array, work: Array, y: Array
+) -> None:
+    """Put step h's actions in rows `start` onward, plus any prior's at the normalised state x."""
+    params, sizes = prior
+    for i in range(actions.shape[3]):
+        for lane in range(TILE):
+            into[np.uint64((start + i) * TILE + lane)] = actions[lanes[0, lane], lanes[2, lane], h, i]
+    if len(params):
+        forward(params, sizes, 1, 0, actions.shape[3], x, work, y)
+        for i in range(actions.shape[3]):
+            store(into, (start + i) * TILE, load(into, (start + i) * TILE) + load(y, i * TILE))
+
+
+@njit(forceinline=True)
+def draw(draws: Array, lanes: Array, noise: Array, i: int) -> Any:
+    """Each lane's entry of column i of noise[B,P,Z]."""
+    if lanes[0, 0] == lanes[0, -1] and lanes[1, 0] == lanes[1, -1]:
+        return splat(noise[lanes[0, 0], lanes[1, 0], i])
+    for lane in range(TILE):
+        draws[lane] = noise[lanes[0, lane], lanes[1, lane], i]
+    return load(draws, 0)
+
+
 @njit(cache=True, nogil=True, error_model="numpy")
 def unroll(
     model: tuple, prior: tuple, z: Array, actions: Array, noise: Array, out: Array, part: int, parts: int
@@ -89,28 +131,18 @@ def unroll(
     to whole tiles. `prior` is empty for an open-loop rollout.
     """
     params, sizes, inputs, targets, can_end, groups, grid, log_std_low, log_std_span = model
-    prior_params, prior_sizes = prior
-    batch, count, horizon, n_action = actions.shape
+    _, _, horizon, n_action = actions.shape
     members, _, features, stride = out.shape
-    n_state, particles, noisy = z.shape[1], noise.shape[3], len(noise) > 0
-    width = max(sizes.max(), prior_sizes.max()) + BLOCK
+    n_state, noisy = z.shape[1], len(noise) > 0
+    width = max(sizes.max(), prior[1].max()) + BLOCK
     state, x, y, work = scratch(n_state), scratch(n_state + n_action), scratch(width), scratch(2 * width)
     draws = scratch(1)
-    env, particle, candidate = np.empty((3, TILE), np.uint64)
+    lanes = np.empty((3, TILE), np.uint64)
     tiles = stride // TILE
 
     for job in range(members * tiles * part // parts, members * tiles * (part + 1) // parts):
         member, first = job // tiles, job % tiles * TILE
-        for lane in range(TILE):
-            row = min(first + lane, batch * particles * count - 1)
-            env[lane], particle[lane], candidate[lane] = (
-                row // (particles * count),
-                row // count % particles,
-                row % count,
-            )
-            for i in range(n_state):
-                state[i * TILE + lane] = z[env[lane], i]
-        one_draw = env[0] == env[-1] and particle[0] == particle[-1]
+        place(lanes, first, z, actions, noise, state)
         at = member * (horizon + 1) * features * stride + first
 
         for h in range(horizon):
@@ -118,28 +150,17 @@ def unroll(
                 value = load(state, i * TILE)
                 store(out, at + i * stride, value)
                 store(x, i * TILE, (value - splat(inputs[0, i])) * splat(inputs[2, i]))
-            for i in range(n_action):
-                for lane in range(TILE):
-                    x[np.uint64((n_state + i) * TILE + lane)] = actions[env[lane], candidate[lane], h, i]
-            if len(prior_params):
-                _forward(prior_params, prior_sizes, 1, 0, n_action, x, work, y)
-                for i in range(n_action):
-                    store(x, (n_state + i) * TILE, load(x, (n_state + i) * TILE) + load(y, i * TILE))
-            _snap(x, n_state, n_action, groups, grid)
+            take_actions(x, n_state, lanes, actions, h, prior, x, work, y)
+            snap(x, n_state, n_action, groups, grid)
             for i in range(n_state, n_state + n_action):
                 store(out, at + i * stride, load(x, i * TILE))
 
-            _forward(params, sizes, members, member, n_state + 3 + noisy * n_state, x, work, y)
+            forward(params, sizes, members, member, n_state + 3 + noisy * n_state, x, work, y)
             for i in range(n_state):
                 change = load(y, i * TILE)
                 if noisy:
-                    if one_draw:
-                        store(draws, 0, splat(noise[h, member, env[0], particle[0], i]))
-                    else:
-                        for lane in range(TILE):
-                            draws[lane] = noise[h, member, env[lane], particle[lane], i]
                     log_std = gated(splat(log_std_span), load(y, (n_state + 3 + i) * TILE)) + splat(log_std_low)
-                    change = fma(exp(log_std, 1.0, 0.0), load(draws, 0), change)
+                    change = fma(exp(log_std, 1.0, 0.0), draw(draws, lanes, noise[h, member], i), change)
                 store(state, i * TILE, load(state, i * TILE) + fma(change, splat(targets[1, i]), splat(targets[0, i])))
             for i in range(n_state, n_state + 2):
                 reward = fma(load(y, i * TILE), splat(targets[1, i]), splat(targets[0, i]))

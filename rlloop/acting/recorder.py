@@ -1,0 +1,81 @@
+"""Stores steps, and keeps count of them and of their episodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlloop.data.buffer import ReplayBuffer
+from rlloop.protocols import Metrics
+
+
+class Step(NamedTuple):
+    obs: np.ndarray  # [O]
+    action: np.ndarray  # [V]
+    reward: float
+    next_obs: np.ndarray
+    terminated: bool
+    truncated: bool
+
+
+class Ended(NamedTuple):
+    reward: float
+    steps: int
+    terminated: bool
+    success: bool | None  # None if the env does not say
+    last_reward: float
+
+
+def episode_metrics(section: str, episodes: Sequence[Ended]) -> Metrics:
+    rewards, steps, terminated, successes, _ = zip(*episodes, strict=True)
+    columns = {"return": rewards, "length": steps, "terminated": terminated}
+    if any(success is not None for success in successes):
+        columns["success"] = tuple(map(bool, successes))
+    return {f"{section}/{name}": float(np.mean(column)) for name, column in columns.items()}
+
+
+@dataclass
+class Episode:
+    number: int
+    reward: float = 0.0
+    steps: int = 0
+
+
+class Recorder:
+    def __init__(self, buffer: ReplayBuffer, streams: int) -> None:
+        self.buffer, self.steps = buffer, 0
+        self.episodes = [Episode(0) for _ in range(streams)]  # in progress, one for each env
+
+    @property
+    def finished(self) -> int:
+        return sum(episode.number for episode in self.episodes)
+
+    def add(self, stream: int, step: Step, steps: int, success: bool | None = None) -> list[Ended]:
+        """`steps` counts the env's own, repeats included. Gives the episode, if this ends it."""
+        episode = self.episodes[stream]
+        self.buffer.add(*step, stream=stream)
+        self.steps += steps
+        episode.steps += steps
+        episode.reward += step.reward
+        if not (step.terminated or step.truncated):
+            return []
+        self.episodes[stream] = Episode(episode.number + 1)
+        return [Ended(episode.reward, episode.steps, step.terminated, success, step.reward)]
+
+    def abandon(self, stream: int) -> None:
+        """Ends the stream's episode, if it has begun."""
+        self.buffer.end_episode(stream)
+        episode = self.episodes[stream]
+        self.episodes[stream] = Episode(episode.number + bool(episode.steps))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps, "episodes": [dict(vars(episode)) for episode in self.episodes]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Formats before 4 count an episode's decisions, and a replay then counts its steps."""
+        self.steps = state["steps"]
+        self.episodes = [
+            Episode(saved["number"], saved["reward"], saved.get("steps", len(saved.get("actions", ()))))
+            for saved in state["episodes"]
+        ]

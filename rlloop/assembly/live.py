@@ -1,0 +1,172 @@
+"""Learning for a user's own loop: between its decisions, or beside them."""
+
+import queue
+import shutil
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from gymnasium import Space
+from torch import Tensor
+
+from rlloop.acting.explorer import Explorer, Phase
+from rlloop.acting.recorder import Step
+from rlloop.assembly.backends import build_fastest
+from rlloop.assembly.origin import Origin
+from rlloop.assembly.parts import Parts
+from rlloop.assembly.run import Run, dataset_of
+from rlloop.assembly.task import Task
+from rlloop.core import crossed
+from rlloop.run import folder
+from rlloop.settings.config import Config
+from rlloop.support.errors import UserError
+from rlloop.support.machine import computing, find_device
+from rlloop.support.state import restore, snapshot
+
+
+def open_run(config: Config, path: Path, spaces: tuple[Space, Space], stack: ExitStack) -> Run:
+    """It has learned from any dataset, and is saved. `stack` holds its lock and its files."""
+    find_device(config.device)
+    if config.num_envs > 1:
+        raise UserError("online follows one plant: use num_envs=1")
+    stack.enter_context(folder.locked(path))
+    task = Task("online", *spaces, online=True)
+    run = Run(config, path, task, Origin(None, task, dataset_of(config)), folder.saved_run(path), stack)
+    run.save()
+    if list(run.core.learn_offline()):
+        run.core.flush()
+        run.save()
+        run.report_fit()
+    return run
+
+
+def copy_run(source: Path, target: Path) -> None:
+    """Whole or not at all."""
+    partial = target.with_name(target.name + ".partial")
+    with folder.locked(source):
+        try:
+            shutil.copytree(source, partial, ignore=shutil.ignore_patterns(folder.LOCK), dirs_exist_ok=True)
+            partial.replace(target)
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise UserError(f"could not copy {source} to {target}, which must be new or empty ({error})") from error
+
+
+class Actor(NamedTuple):
+    parts: Parts
+    explorer: Explorer
+    phase: Phase
+
+
+class Inline:
+    """Learns when it is told to, in the caller's thread."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self._saved = run, run.core.recorder.steps
+
+    def actor(self) -> Actor:
+        return Actor(self.run.parts, self.run.core.pupil.explorer, self.run.core.phase())
+
+    def take(self, step: Step, continues: bool) -> None:
+        self.run.take(step, continues)
+
+    def update(self) -> None:
+        run, steps = self.run, self.run.core.recorder.steps
+        run.core.learn()
+        run.core.flush()
+        if crossed(self._saved, steps, run.config.checkpoint.every):
+            run.save()
+            self._saved = steps
+
+    def check(self) -> None:
+        """Raises what has gone wrong since the last call."""
+
+    def close(self) -> None:
+        self.run.core.flush()
+        self.run.save()
+
+
+class _Lesson(NamedTuple):
+    parts: Parts  # the acting copy, which is new if the agent has been replaced
+    weights: dict[str, Tensor]
+    phase: Phase
+
+
+class Beside(Inline):
+    """A thread owns the run, and learns from the rows that it is sent. Decisions come from a copy of the agent."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._rows: queue.SimpleQueue[tuple[Step, bool] | None] = queue.SimpleQueue()
+        self._copied: tuple[Parts, Parts] | None = None
+        self._failure: BaseException | None = None
+        self._lesson = self._taken = self._publish()
+        self._explorer = self._explorer_for(self._lesson.parts, run.core.pupil.explorer)
+        self._thread = threading.Thread(target=self._work, name="rlloop learning", daemon=True)
+        self._thread.start()
+
+    def actor(self) -> Actor:
+        lesson = self._lesson
+        if lesson.parts is not self._taken.parts:
+            self._explorer = self._explorer_for(lesson.parts, self._explorer)
+        if lesson.weights is not self._taken.weights:
+            restore(lesson.parts.tensors(), lesson.weights)
+        self._taken = lesson
+        return Actor(lesson.parts, self._explorer, lesson.phase)
+
+    def take(self, step: Step, continues: bool) -> None:
+        self._rows.put((step, continues))
+
+    def update(self) -> None:
+        pass
+
+    def check(self) -> None:
+        if (failure := self._failure) is not None:
+            self._failure = None
+            failure.add_note("Learning has stopped. Acting and recording go on; open the folder again to learn.")
+            raise failure
+
+    def close(self) -> None:
+        self._rows.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        run = self.run
+        try:
+            with computing(run.config.threads):
+                while self._drain():
+                    rounds, parts = run.core.pupil.schedule.rounds, run.parts
+                    run.core.pupil.explorer.succeed(self._explorer)  # so that a restart draws new noise
+                    super().update()
+                    if (rounds, parts) == (run.core.pupil.schedule.rounds, run.parts):
+                        self._lesson = self._lesson._replace(phase=run.core.phase())
+                    else:
+                        self._lesson = self._publish()
+                super().close()
+        except BaseException as error:  # the user's loop must hear of anything at all
+            self._failure = error
+
+    def _drain(self) -> bool:
+        """Waits for a row, and takes all that have come. False once the loop has closed."""
+        while (row := self._rows.get()) is not None:
+            self.run.take(*row)
+            if self._rows.empty():
+                return True
+        return False
+
+    def _publish(self) -> _Lesson:
+        parts = self.run.parts
+        weights = snapshot(parts.tensors())
+        if self._copied is None or self._copied[0] is not parts:
+            copy = build_fastest(parts.config, parts.observation_space, parts.actions.space)
+            copy.sample_time, self._copied = parts.sample_time, (parts, copy)
+            restore(copy.tensors(), weights)
+            copy.rehearse(np.ones((1, self.run.core.recorder.buffer.states.shape[1]), np.float32))
+        return _Lesson(self._copied[1], weights, self.run.core.phase())
+
+    def _explorer_for(self, parts: Parts, earlier: Explorer) -> Explorer:
+        explorer = Explorer(parts.agent, 1, parts.config.seed, self.run.core.pupil.explorer.habits)
+        explorer.succeed(earlier)
+        return explorer

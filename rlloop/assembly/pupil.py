@@ -1,0 +1,47 @@
+"""From an agent's parts to its explorer, its learners and their schedule."""
+
+import torch
+
+from rlloop.acting.explorer import Explorer, Habits, Policy
+from rlloop.acting.tally import Tally
+from rlloop.settings.recipes import Sizes
+from rlloop.assembly.build import build_learners, experience_of
+from rlloop.assembly.parts import Parts
+from rlloop.assembly.sizes import round_size
+from rlloop.assembly.user_code import UserPolicy
+from rlloop.assembly.values import kind_of
+from rlloop.core import Pupil
+from rlloop.data.buffer import ReplayBuffer
+from rlloop.data.sampler import Uniform
+from rlloop.learners.calibration import Calibration
+from rlloop.learners.idling import Idling
+from rlloop.learners.schedule import Schedule
+
+
+def make_pupil(parts: Parts, buffer: ReplayBuffer, policy: Policy | None = None) -> Pupil:
+    """`policy` is the user's, if it is already running."""
+    config, agent, explore, experience = parts.config, parts.agent, parts.config.explore, experience_of(parts)
+    assert parts.outlook is not None
+    if policy is None and explore.policy is not None:
+        policy = UserPolicy(explore.policy, parts.observation_space, parts.actions, config.num_envs)
+    categorical = Sizes.of(parts.observation_space, parts.actions.space).categorical
+    tally = Tally(agent.actions.size, agent.actions.width) if categorical and explore.noise else None
+    habits = Habits(explore.correlation, explore.bonus, explore.noise, policy, tally)
+    schedule = Schedule(
+        Uniform(buffer, history=agent.model.history),
+        *build_learners(parts),
+        torch.Generator(agent.device),
+        config.seed,
+        every=round_size(config),
+        model_updates=config.model.updates,
+        value_updates=config.value.updates,
+        taper=config.model.taper,
+        offline_updates=config.offline.updates if config.dataset else 0,
+        holdout=config.offline.holdout,
+        penalty=config.offline.penalty,
+        calibration=Calibration(parts.outlook, agent.imagination, experience),
+        idling=None if config.dataset else Idling(experience, agent.actions.size),
+    )
+    explorer, patient = Explorer(agent, config.num_envs, config.seed, habits), kind_of(config).leads
+    patient &= not (explore.bonus and config.planner.horizon)  # a search can follow the members' disagreement
+    return Pupil(explorer, schedule, explore.warmup, explore.episodes, patient, config.limits.on_state)

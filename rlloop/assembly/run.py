@@ -1,0 +1,256 @@
+"""One run's folder, buffer and agent, new or continued. The training command and a user's own loop both drive it."""
+
+import time
+import warnings
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlloop._started import STARTED
+from rlloop.acting.collector import Collector
+from rlloop.acting.episodes import AT_ONCE
+from rlloop.acting.quitting import QuittingWatch
+from rlloop.acting.recorder import Recorder, Step
+from rlloop.assembly.backends import build_fastest
+from rlloop.assembly.findings import awaits_rows, enough_rows, findings
+from rlloop.assembly.origin import Origin
+from rlloop.assembly.parts import Parts
+from rlloop.assembly.plants import FOUND, identify, report_fit
+from rlloop.assembly.pupil import make_pupil
+from rlloop.assembly.sizes import make_buffer
+from rlloop.assembly.task import Task
+from rlloop.assembly.values import settle
+from rlloop.core import Core, Progress
+from rlloop.data.datasets import Dataset
+from rlloop.data.journal import Journal
+from rlloop.data.storage import restore_buffer
+from rlloop.data.tables import Table
+from rlloop.envs.spaces import observation_size, rebuild, same_space
+from rlloop.learners.plant import PlantLearner
+from rlloop.models.plant import Plant
+from rlloop.run import checkpoint, folder
+from rlloop.run.formats import NEWER
+from rlloop.run.logs import Logs
+from rlloop.settings.config import MAY_CHANGE, Config, fixed_differences, parse_config
+from rlloop.settings.recipes import Sizes, with_settings
+from rlloop.support.errors import UserError
+from rlloop.support.keys import dotted, under
+
+Saved = dict[str, Any] | None  # a checkpoint's contents
+
+
+def dataset_of(config: Config) -> Dataset | None:
+    if config.from_table:
+        return Table(config.sources, config.signals)
+    return Dataset(config.sources[0]) if config.sources else None
+
+
+class Run:
+    def __init__(self, config: Config, path: Path, task: Task, origin: Origin, saved: Saved, stack: ExitStack) -> None:
+        """The folder is locked. With neither envs nor spaces from a dataset, the task is a user's own loop."""
+        self.path, self.task, self._origin, training = path, task, origin, saved["training"] if saved else {}
+        self._sizes, began = Sizes.of(task.observation_space, task.action_space), time.perf_counter()
+        self._found: dict[str, Any] = training.get("found", {})
+        config = self._settled(config, saved)
+        # The keys that were left at `auto`, until the first rows have shown whether the agent needs memory.
+        self._open: list[str] = training.get("open", []) if saved else self._left_open(config)
+        settled = time.perf_counter()
+        self.parts = self._build(config)
+        compile_seconds = time.perf_counter() - settled
+
+        sizes = observation_size(task.observation_space), self.parts.actions.width
+        held = training["buffer"]["added"] if saved else origin.dataset.count() if origin.dataset else 0
+        coming = config.steps - (training.get("collector") or {}).get("steps", 0)
+        rows = config.buffer.capacity if task.online or training.get("online") else held + max(coming, 0)
+        recorder = Recorder(make_buffer(config, *sizes, rows + config.num_envs), config.num_envs)
+        self.journal = stack.enter_context(closing(Journal(path, *sizes)))
+        self.collector = Collector(task.envs, recorder, config.seed) if task.envs else None
+        watch = None if config.terminal_reward else QuittingWatch()
+        pupil = make_pupil(self.parts, recorder.buffer)
+        self.core = Core(recorder, pupil, self._log, self._reconsider, config.buffer.capacity, watch)
+        self._counts: dict[str, int] = training.get("table", {})
+        if saved is not None:
+            self._restore(saved)
+        elif isinstance(origin.dataset, Table):
+            self._counts, self.parts.sample_time = origin.dataset.counts(), origin.dataset.log.sample_time
+        self.core.progress.train_seconds += settled - began
+        self.core.progress.compile_seconds += compile_seconds
+        self._rehearse()
+        if origin.dataset is not None:
+            self._take_in(origin.dataset, saved is None, coming)
+
+        settings = checkpoint.plain(config.plain())
+        folder.keep_edits(path, saved["config"] if saved else None, self.summary().keys())
+        logs = Logs(
+            path, (training.get("collector") or {}).get("steps", 0), training.get("log_bytes", 0), dotted(settings)
+        )
+        self._logs, self._written = stack.enter_context(closing(logs)), None
+        self.journal.cut()
+
+    @property
+    def config(self) -> Config:
+        return self.parts.config
+
+    @property
+    def offline(self) -> bool:
+        """Whether the agent has had no step of its own yet, and so should keep to what the data shows."""
+        return self.core.recorder.steps == 0 and self.config.dataset is not None
+
+    def save(self) -> None:
+        core, pupil = self.core, self.core.pupil
+        training = {
+            "buffer": self.journal.save(core.recorder.buffer),
+            "collector": (self.collector or core.recorder).state_dict(),
+            "explorer": pupil.explorer.state_dict(),
+            "learning": pupil.schedule.state_dict(),
+            "progress": asdict(core.progress),
+            "log_bytes": self._logs.sync(),
+            "origin": self._origin.record,
+            "table": self._counts,
+            "found": self._found,
+            "open": self._open,
+            "online": self.task.online,
+        }
+        checkpoint.write(self.path, self.parts.contents(self.offline) | {"training": training})
+        self.journal.prune(training["buffer"])  # type: ignore[arg-type]
+        folder.write_summary(self.path, self.summary())
+        if self._written is not self.config:
+            folder.write_config(self.path, checkpoint.plain(self.config.plain()))
+            self._written = self.config
+
+    def take(self, step: Step, continues: bool) -> None:
+        """A row of the user's own loop, which the journal already has."""
+        if not continues:
+            self.core.recorder.abandon(0)
+        self.core.conclude(self.core.recorder.add(0, step, self.config.env.action_repeat))
+
+    def report_fit(self) -> None:
+        parts, learner = self.parts, self.core.pupil.schedule.model
+        if self._counts and isinstance(parts.model, Plant) and isinstance(learner, PlantLearner):
+            facts = self._counts | {"sample_time": parts.sample_time}
+            report_fit(self.path, self.config, parts.model, learner, parts.actions, facts)
+
+    def summary(self) -> dict[str, Any]:
+        config, step, progress, schedule = (
+            self.config,
+            self.core.recorder.steps,
+            self.core.progress,
+            self.core.pupil.schedule,
+        )
+        trained = step >= config.steps and schedule.rounds >= schedule.offline_rounds
+        evaluated = progress.eval_step == step
+        return {
+            "env": self.task.name,
+            "planner": config.planner.name,
+            "seed": config.seed,
+            "steps": step,
+            "finished": trained and (evaluated or not (config.eval.episodes and self.task.envs)),
+            "eval_return": progress.eval_return if evaluated else None,
+            "train_seconds": progress.train_seconds,
+            "eval_seconds": progress.eval_seconds,
+            "compile_seconds": progress.compile_seconds,
+            "import_seconds": IMPORT_SECONDS,
+            "device": str(self.parts.agent.device),
+            "backend": self.parts.accelerator.name,
+            "versions": {name: _version(name) for name in _PACKAGES},
+        }
+
+    def _settled(self, config: Config, saved: Saved) -> Config:
+        earlier, found, dataset = folder.saved_config(self.path, saved), self._found, self._origin.dataset
+        if isinstance(dataset, Table):
+            spaces = (self.task.observation_space, self.task.action_space)
+            found = {key: dotted(earlier)[key] for key in FOUND} if earlier else identify(config, dataset, *spaces)
+        config = settle(config, self._sizes, earlier, found)
+        if earlier is not None and (differences := fixed_differences(earlier, config.plain())):
+            raise UserError(
+                f"{self.path} holds a different run: {'; '.join(differences[:3])}. Only {', '.join(MAY_CHANGE[:-1])} "
+                "may change; start a new run in another hydra.run.dir"
+            )
+        if earlier is not None and saved is None:
+            message = f"{self.path} has no checkpoint, so its run starts again; any logs are copied first"
+            warnings.warn(message, stacklevel=1)
+        return config
+
+    def _left_open(self, config: Config) -> list[str]:
+        return sorted(key for key in config.auto if not under(key, MAY_CHANGE)) * awaits_rows(config, self._sizes)
+
+    def _build(self, config: Config) -> Parts:
+        batch = max(config.num_envs, min(config.eval.episodes, AT_ONCE))
+        return build_fastest(config, self.task.observation_space, self.task.action_space, batch)
+
+    def _rehearse(self) -> None:
+        obs = self.collector.observe()[0] if self.collector else np.ones((1, self._sizes.observations), np.float32)
+        with self.core.progress.timed("compile_seconds"):
+            self.parts.rehearse(obs, self.config.explore.bonus)
+
+    def _reconsider(self) -> None:
+        """Once there are enough rows: an agent that needs memory is built anew, and learns from all of them."""
+        core, buffer = self.core, self.core.recorder.buffer
+        if not self._open or buffer.size < enough_rows(self.config):
+            return
+        with core.progress.timed("train_seconds"):
+            config = parse_config(with_settings(self.config.plain(), dict.fromkeys(self._open, "auto")))
+            self._found, self._open = findings(config, buffer, self.parts.actions), []
+        if self._found:
+            with core.progress.timed("compile_seconds"):
+                self.parts = self._build(settle(config, self._sizes, found=self._found))
+                earlier, core.pupil = core.pupil, make_pupil(self.parts, buffer, core.pupil.explorer.habits.policy)
+                core.pupil.explorer.succeed(earlier.explorer)
+                self.parts.rehearse(np.ones((config.num_envs, self._sizes.observations), np.float32))
+
+    def _take_in(self, dataset: Dataset, new: bool, coming: int) -> None:
+        config, buffer, agent = self.config, self.core.recorder.buffer, self.parts.agent
+
+        def reward(*rows: np.ndarray) -> np.ndarray:
+            function = agent.imagination.goal.reward
+            assert function is not None
+            return function(*(torch.tensor(x, device=agent.device) for x in rows)).detach().cpu().numpy()
+
+        if new:
+            dataset.fill(buffer, self.task.observation_space, self.task.action_space, reward if config.reward else None)
+        if buffer.size + coming / config.env.action_repeat > config.buffer.capacity:
+            message = "new steps will overwrite the dataset's oldest rows: raise buffer.capacity to keep them"
+            warnings.warn(message, stacklevel=1)
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        core, task, training = self.core, self.task, saved["training"]
+        spaces = [task.observation_space, task.action_space]
+        if task.online and observation_size(rebuild(saved["spaces"][0])) == self._sizes.observations:
+            spaces[0] = rebuild(saved["spaces"][0])  # a table's has no bounds, and the user's may
+        if not all(map(same_space, map(rebuild, saved["spaces"]), spaces)):
+            raise UserError(f"the spaces of {task.name} have changed since {self.path} was saved: start a new run")
+        self._origin.continue_from(training.get("origin"), self.path / checkpoint.NAME)
+        self.parts.restore(saved)
+        restore_buffer(core.recorder.buffer, training["buffer"], self.journal)
+        core.pupil.explorer.load_state_dict(training["explorer"])
+        core.pupil.schedule.load_state_dict(training["learning"], NEWER if saved["version"] < 4 else ())
+        core.progress = Progress(**training["progress"])
+        if training["collector"]:
+            core.recorder.load_state_dict(training["collector"])
+        for step, continues in self.journal.later() if training.get("online") else ():
+            self.take(Step(*step), continues)
+        if self.collector and training["collector"]:
+            self.collector.replay(training["collector"], self.config.checkpoint.replay)
+        elif task.online:
+            core.recorder.abandon(0)
+
+    def _log(self, step: int, metrics: dict[str, float]) -> None:
+        self._logs.write(step, metrics)
+
+
+@cache
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:  # rlloop itself, when run from a plain checkout
+        return None
+
+
+_PACKAGES = ("rlloop", "torch", "gymnasium", "hydra-core", "numpy", "numba")
+IMPORT_SECONDS = time.perf_counter() - STARTED

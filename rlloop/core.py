@@ -1,0 +1,123 @@
+"""What the training command and a user's own loop share: when to explore, when to learn, and what to log."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rlloop.acting.agent import Decision, Situation
+from rlloop.acting.explorer import Explorer, Phase
+from rlloop.acting.quitting import QuittingWatch
+from rlloop.acting.recorder import Ended, Recorder, episode_metrics
+from rlloop.learners.schedule import Schedule
+from rlloop.protocols import Metrics
+
+_LONGEST_WARMUP = 10  # times the usual one, while it waits for episodes to end
+
+
+@dataclass
+class Progress:
+    """The loop's own part of a checkpoint."""
+
+    pending: Metrics = field(default_factory=dict)  # this step's metrics, not yet logged
+    eval_due: bool = False
+    eval_step: int = -1
+    eval_return: float | None = None
+    train_seconds: float = 0.0
+    eval_seconds: float = 0.0
+    compile_seconds: float = 0.0
+
+    @contextmanager
+    def timed(self, clock: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        setattr(self, clock, getattr(self, clock) + time.perf_counter() - began)
+
+
+@dataclass
+class Pupil:
+    """An agent in training. One that needs memory takes the place of the first."""
+
+    explorer: Explorer
+    schedule: Schedule
+    warmup: int
+    warmup_episodes: int
+    patient: bool  # whether the warm-up lasts until there is something to plan for
+    has_limits: bool
+
+
+@dataclass
+class Core:
+    recorder: Recorder
+    pupil: Pupil
+    log: Callable[[int, Metrics], None]
+    reconsider: Callable[[], None]  # called before each round of learning; it may replace `pupil`
+    capacity: int
+    quitting: QuittingWatch | None = None
+    progress: Progress = field(default_factory=Progress)
+    _planning: list[Metrics] = field(default_factory=list)
+
+    def phase(self) -> Phase:
+        pupil, schedule = self.pupil, self.pupil.schedule
+        wanted = pupil.warmup * (_LONGEST_WARMUP if self.recorder.finished < pupil.warmup_episodes else 1)
+        value, idle = pupil.explorer.agent.value, schedule.idling is not None and schedule.idling.pays
+        # With every step so far worth the same, a search around the prior would only idle.
+        aimless = pupil.patient and value is not None and bool(value.low == value.high)
+        warming_up = schedule.source.added < wanted or not schedule.rounds or aimless or idle
+        return Phase(warming_up, pupil.has_limits and schedule.rounds > 0, idle)
+
+    def choose(self, explorer: Explorer, now: Situation, phase: Phase, followed: bool = False) -> Decision:
+        """The first plan of each round is also valued without the bonus, which a planner's own figure includes."""
+        valued = not (self._planning or phase.warming_up)
+        decision = explorer.choose(now, phase, followed or valued)
+        if not phase.warming_up:
+            stats = {name: float(values.mean()) for name, values in decision.stats.items() if name != "best_return"}
+            if valued:
+                stats["best_return"] = float(
+                    explorer.agent.objective.returns(explorer.agent.foresee(now, decision)[0]).mean()
+                )
+            self._planning.append(stats)
+        return decision
+
+    def conclude(self, ended: Sequence[Ended]) -> None:
+        if ended:
+            self.progress.pending |= episode_metrics("train", ended)
+        for episode in ended if self.quitting else ():
+            self.quitting.see(episode)  # type: ignore[union-attr]
+
+    def learn_offline(self) -> Iterator[None]:
+        """Pauses after each round."""
+        self.reconsider()
+        while (schedule := self.pupil.schedule).rounds < schedule.offline_rounds:
+            with self.progress.timed("train_seconds"):
+                self.progress.pending |= schedule.offline_round()
+            yield
+
+    def learn(self) -> bool:
+        """One round, if it is due."""
+        if not self.pupil.schedule.due:
+            return False
+        self.reconsider()
+        with self.progress.timed("train_seconds"):
+            self.progress.pending |= self.pupil.schedule.online_round() | self._gauges()
+        return True
+
+    def flush(self) -> Metrics:
+        """Logs what is pending, and gives it."""
+        metrics, self.progress.pending = self.progress.pending, {}
+        if metrics:
+            metrics["train/seconds"] = self.progress.train_seconds
+            self.log(self.recorder.steps, metrics)
+        return metrics
+
+    def _gauges(self) -> Metrics:
+        decisions, self._planning = self._planning, []
+        names = {name: None for stats in decisions for name in stats}
+        means = {f"planner/{name}": float(np.mean([d[name] for d in decisions if name in d])) for name in names}
+        return means | {"buffer/fill": len(self.pupil.schedule.source) / self.capacity}
+
+
+def crossed(before: int, after: int, every: int) -> bool:
+    return every > 0 and after // every > before // every

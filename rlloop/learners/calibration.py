@@ -1,0 +1,49 @@
+"""Sizes the intervals by the errors of forecasts on rows that the model has not trained on."""
+
+import torch
+from torch import Tensor
+
+from rlloop.learners.experience import Experience
+from rlloop.models.outlook import AHEAD, COVERAGE, STARTLING, Outlook
+from rlloop.protocols import Imagines, Metrics, Sampler
+
+_KEPT, _FLOATS = 384, 2**18  # forecasts whose errors are kept, and the most numbers that they may come to
+_APART = 3  # rows between two starts: neighbours err alike
+
+
+class Calibration:
+    def __init__(self, outlook: Outlook, imagination: Imagines, experience: Experience) -> None:
+        self._outlook, self._imagination, self._experience = outlook, imagination, experience
+        kept = max(16, min(_KEPT, _FLOATS // outlook.widths.numel()))
+        self._ratios = outlook.widths.new_full((kept, *outlook.widths.shape), torch.nan)  # newest first
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"ratios": self._ratios}
+
+    def observe(self, source: Sampler) -> None:
+        for stored in source.pieces(self._experience.chunk):
+            steps = self._experience.encoded(stored)
+            self._outlook.include(torch.cat([steps.states, steps.next_states]))
+
+    def score(self, source: Sampler) -> Metrics:
+        outlook, model, ratios = self._outlook, self._experience.model, self._ratios
+        real = self._experience.encoded(source.stretches(min(len(ratios), -(-len(source) // _APART)), AHEAD))
+        forecast = outlook.forecast(self._imagination.unroll(real.states[:, 0], real.actions[:, None], None))
+        counted = real.mask & real.known
+        miss = (model.decode(real.next_states) - forecast.centre).abs().nan_to_num(torch.inf).where(counted, torch.nan)
+        covered = (miss <= outlook.half_widths(forecast)).float().where(counted, torch.nan)
+
+        ratios.copy_(torch.cat([(miss / forecast.spread).clamp_max(1e30), ratios])[: len(ratios)])
+        widths = ratios.nanquantile(COVERAGE, 0, interpolation="higher")
+        measured = int(widths[:, 0].isfinite().cumprod(0).sum())
+        if not measured:
+            return {}
+        outlook.widths.copy_(widths[torch.arange(AHEAD).clamp_max(measured - 1)])
+        usual = (ratios[:, 0] / widths[0]).clamp_max(STARTLING).nanmean(0)
+        outlook.usual.copy_(usual.where(widths[0] > 0, 0))  # a column that is nearly always exact holds no surprise
+
+        units = 1 / ((outlook.range[1] - outlook.range[0])[: outlook.observed] + 1e-30)
+        figures = {"multistep_error": miss * units, "coverage": covered, "disagreement": forecast.disagreement * units}
+        return {
+            f"model/{name}": float(x.clamp_max(1).where(counted, torch.nan).nanmean()) for name, x in figures.items()
+        }

@@ -1,0 +1,69 @@
+"""Imagined steps for the critics: from each start, the prior's rollout and a few that are pushed at random."""
+
+import math
+import os
+
+import torch
+from torch import Generator, Tensor
+
+from rlloop.models.value import ChoiceValue, Value, pushes
+from rlloop.protocols import Imagines, Objective
+
+_FADE = float(os.environ.get("K_FADE", 0.7))  # of a push, at each imagined step
+_FAR = 10  # standard deviations from the data, past which an imagined state is not trained on
+_KEPT = 1024  # ends of earlier rollouts
+
+
+class Trials:
+    def __init__(
+        self, value: Value, imagination: Imagines, objective: Objective, share: float, horizon: int, candidates: int
+    ) -> None:
+        """`share` is the imagined rows' part of the critics' loss."""
+        self._value, self._imagination, self._objective = value, imagination, objective
+        self._share, self._pairs, zeros = share, candidates // 2, value.centre.new_zeros
+        # A choice must be large enough to overturn the prior's, and the best later choices are the prior's own.
+        size, fade = (4.0, 0.0) if isinstance(value, ChoiceValue) else (1.0, _FADE)
+        self._fade = size * (fade ** torch.arange(horizon, dtype=torch.float32, device=value.centre.device))[:, None]
+        self._onward, self._usable = zeros(_KEPT, value.prior.sizes[0]), zeros(_KEPT, 1)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"onward": self._onward, "usable": self._usable}
+
+    def join(
+        self, z: Tensor, points: Tensor, targets: Tensor, rng: Generator, optimism: float
+    ) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+        """Real z[G,B,Z], points[G,B,A], targets[G,B,1] -> those with imagined rows, weights, and the best trials."""
+        count, batch = z.shape[:2]
+        starts = z[:, : batch // 2].transpose(0, 1).flatten(0, 1).clone()
+        # Half the rollouts go on from where earlier ones ended: the planner asks about such states, not only real ones.
+        kept = min(len(starts) // 2, _KEPT)
+        starts[:kept] = torch.where(self._usable[:kept] > 0, self._onward[:kept], starts[:kept])
+        tried, returns = self._try(starts, kept, rng, optimism)
+
+        def by_step(x: Tensor) -> Tensor:
+            """[S*G,K,*] -> [G,S*K,*]"""
+            return x.unflatten(0, (-1, count)).transpose(0, 1).flatten(1, 2)
+
+        finite = by_step(returns[..., None] > -math.inf)  # any other return teaches nothing
+        imagined = (
+            by_step(starts[:, None].expand(-1, returns.shape[1], -1)),
+            by_step(tried),
+            by_step(returns[..., None]).where(finite, targets.mean()),
+        )
+        weights = [torch.full_like(targets, 1 - self._share), finite * (self._share * batch / finite.shape[1])]
+        best = tried.gather(1, returns.argmax(1)[:, None, None].expand(-1, 1, tried.shape[2]))
+        rows = [torch.cat(pair, 1) for pair in zip((z, points, targets), imagined, strict=True)]
+        return rows, torch.cat(weights, 1), [by_step(starts[:, None]), by_step(best)]
+
+    def _try(self, z: Tensor, kept: int, rng: Generator, optimism: float) -> tuple[Tensor, Tensor]:
+        """z[S,Z] -> first actions[S,K,A] and returns[S,K]. The last `kept` ends are next time's starts."""
+        push = pushes((len(z), self._pairs, 1, self._value.prior.sizes[-1]), rng, z.device)
+        offsets = torch.cat([torch.zeros_like(push[:, :1]), push, -push], 1) * self._fade
+        paths = self._imagination.unroll(z, offsets, rng, follow_prior=True)
+        returns = self._objective.returns(paths, optimism).nan_to_num(-math.inf, -math.inf, -math.inf)
+
+        last = slice(len(z) - kept, None)
+        ends, alive = paths.states[-1, 0, last, 0, -1], paths.terminated[:, 0, last, 0, -1].sum(0) == 0
+        self._onward[:kept] = ends.nan_to_num()
+        self._usable[:kept] = (alive & (self._value.normalise(ends).abs().amax(1) < _FAR))[:, None]
+        return paths.actions[0, 0, :, 0].nan_to_num(), returns

@@ -1,0 +1,100 @@
+"""Trains the critics on real steps and on a share of imagined ones, and the prior on the critics."""
+
+import torch
+from torch import Generator, Tensor
+
+from rlloop.learners.experience import Experience
+from rlloop.learners.losses import choice_loss, critic_loss, prior_loss, squared_loss
+from rlloop.learners.returns import window_targets
+from rlloop.learners.trainer import falling_rates
+from rlloop.learners.trials import Trials
+from rlloop.models.value import ChoiceValue, Value
+from rlloop.protocols import Accelerator, Metrics, Sampler, Steps
+from rlloop.support.state import nest
+
+_GROUP = 5  # gradient steps whose targets are worked out at once; the slow critics barely move in that time
+_FOLLOW = 0.01  # how far the slow critics move towards the critics for each step
+
+
+class ValueLearner:
+    def __init__(
+        self,
+        value: Value,
+        experience: Experience,
+        accelerator: Accelerator,
+        discount: float,
+        batch_size: int,
+        horizon: int,
+        learning_rate: float,
+        imitation: float,
+        trials: Trials | None = None,
+    ) -> None:
+        self._value, self._experience, self._discount, self._trials = value, experience, discount, trials
+        self._batch_size, self._horizon, self._learning_rate = batch_size, horizon, learning_rate
+        self._imitation = imitation
+        self._slow = value.critics.copy()
+        self._critics, self._prior = (accelerator.trainer(net, 1e-2) for net in (value.critics, value.prior))
+        self.step = accelerator.compile(self._step, [*value.tensors().values(), *self.tensors().values()])
+
+    def tensors(self) -> dict[str, Tensor]:
+        parts = {"critics": self._critics, "prior": self._prior, "trials": self._trials}
+        return {"slow": self._slow.params} | nest(**{name: part.tensors() for name, part in parts.items() if part})
+
+    def update(self, source: Sampler, rng: Generator, steps: int, optimism: float = 0.0) -> Metrics:
+        rates = falling_rates(self._learning_rate, steps, self._slow.params.device)
+        batches = self._experience.windows(source, rates, self._batch_size, self._horizon, rng, _GROUP)
+        losses = [self.step(some, rng, optimism, *windows)[0].clone() for windows, some in batches]
+        return dict(zip(("value/loss", "value/prior_loss"), torch.stack(losses).mean(0).tolist(), strict=True))
+
+    def _step(self, rates: Tensor, rng: Generator, optimism: float, *columns: Tensor) -> tuple[Tensor]:
+        """G updates, at rates[G], from the columns of G*B windows."""
+        value, real, count = self._value, Steps(*columns), len(rates)
+        value.widen_range(real.rewards, real.dones, self._discount)
+        rows = [x.unflatten(0, (count, -1)) for x in (real.states[:, 0], real.actions[:, 0], self._targets(real, rng))]
+        weights, shown = torch.ones_like(rows[2]), rows[:2]
+        if self._trials:
+            rows, weights, shown = self._trials.join(*rows, rng, optimism)
+        z, points, targets = rows
+        targets = targets.clamp(value.low, value.high)
+        value.rescale(targets, self._slow, steps=count)
+
+        size, parts = z.shape[2], [value.normalise(z), points, (targets - value.centre) / value.scale, weights]
+        tables = torch.cat(parts, 2).mT.contiguous()
+        lessons = torch.cat([value.normalise(shown[0]), shown[1]], 2).mT if self._trials else tables[:, :-2]
+        for table, lesson, rate in zip(tables, lessons, rates, strict=True):
+            losses = self._descend(table[:-2], table[-2], table[-1], lesson[:size], lesson[size:], rate)
+        self._slow.params.lerp_(
+            value.critics.params, 1 - (1 - _FOLLOW * K("TAU", 4 if isinstance(value, ChoiceValue) else 1)) ** count
+        )
+        return (torch.stack(losses),)
+
+    def _targets(self, real: Steps, rng: Generator) -> Tensor:
+        """M windows -> [M,1]: their rewards, and then the slow critics' value."""
+        size = real.states.shape[2]
+        last = real.next_states.gather(1, (real.mask.sum(1, keepdim=True) - 1).expand(-1, 1, size))[:, 0]
+        later = self._value(last, self._slow, rng)[:, None, None].expand_as(real.rewards)
+        targets = window_targets(real.rewards, later, real.dones, real.mask, self._discount)
+        if isinstance(self._value, ChoiceValue):
+            targets -= K("AL", 0.5) * self._value.regret(real.states[:, 0], real.actions[:, 0], self._slow)[:, None]
+        return targets
+
+    def _descend(
+        self, pairs: Tensor, targets: Tensor, weights: Tensor, states: Tensor, taken: Tensor, rate: Tensor
+    ) -> list[Tensor]:
+        """The critics on pairs[Z+A,M], targets[M] and weights[M]; the prior on states[Z,N], shown taken[A,N]."""
+        value, size = self._value, len(states)
+        if not isinstance(value, ChoiceValue):
+            figure = self._critics.step(critic_loss, pairs, targets, weights, rate=rate)
+            return [
+                figure,
+                self._prior.step(prior_loss, states, value.critics, states, taken, self._imitation, rate=rate),
+            ]
+        figure = self._critics.step(choice_loss, pairs[:size], value.picks(pairs[size:]), targets, weights, rate=rate)
+        return [figure, self._prior.step(squared_loss, states, value.greedy(value.critics(states)), rate=rate)]
+
+
+import os
+
+
+def K(n, d=0.0):
+    return float(os.environ.get("K_" + n, d))

@@ -1,0 +1,68 @@
+"""How far a model's forecasts can be believed, and where its data ends."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlloop.models.ensemble import Ensemble
+from rlloop.protocols import Trajectories
+
+AHEAD, COVERAGE = 20, 0.9  # the steps that are calibrated, and the share of outcomes that an interval should hold
+STARTLING = 3.0  # in intervals' widths: larger errors count as this, so that one spike is no lasting surprise
+
+
+class Forecast(NamedTuple):
+    """Each [B,H,O]"""
+
+    centre: Tensor
+    spread: Tensor  # the model's own idea of its error, which is of the right shape but seldom of the right size
+    disagreement: Tensor  # the members' deviation
+
+
+class Outlook:
+    def __init__(self, model: Ensemble) -> None:
+        self._model, self.observed = model, model.decode(model.inputs.mean).shape[0]
+        # An interval's half-width over the spread. Until there are errors to go by, that of a Gaussian.
+        self.widths = model.can_end.new_full((AHEAD, self.observed), 1.645)
+        self.usual = model.can_end.new_zeros(self.observed)  # the mean one-step error in widths, or 0 if unknown
+        self.range = model.can_end.new_tensor([[torch.inf], [-torch.inf]]).repeat(1, model.state_size)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"widths": self.widths, "usual": self.usual, "range": self.range}
+
+    def forecast(self, paths: Trajectories) -> Forecast:
+        """Of the first candidate, rolled out with no noise."""
+        model, states, points = self._model, paths.states[:, :, :, 0, 0], paths.actions[:, :, :, 0, 0]
+        obs = model.decode(states[1:])
+        noise = model.noise(*(x.transpose(0, 1).flatten(1, 2) for x in (states[:-1], points)))[..., : self.observed]
+        variance = noise.square().mean(0).unflatten(0, (len(obs), -1)).cumsum(0)
+        between, centre = obs.var(1, correction=0), obs.mean(1)
+        floor = 1e-4 * model.decode(model.inputs.std) + 1e-6 * centre.abs() + 1e-30
+        return Forecast(*(x.transpose(0, 1) for x in (centre, (variance + between).sqrt() + floor, between.sqrt())))
+
+    def half_widths(self, forecast: Forecast) -> Tensor:
+        """-> [B,H,O]"""
+        steps = torch.arange(forecast.spread.shape[1], device=self.widths.device).clamp_max(AHEAD - 1)
+        return self.widths[steps] * forecast.spread
+
+    def surprise(self, forecast: Forecast, obs: Tensor) -> Tensor:
+        """obs[B,O], one step on -> each column's error over the usual one, [B,O]; NaN where there is none."""
+        miss = (obs - forecast.centre[:, 0]).abs() / self.half_widths(forecast)[:, 0]
+        return (miss.clamp_max(STARTLING) / self.usual).where(self.usual > 0, torch.nan)
+
+    def include(self, z: Tensor) -> None:
+        """Widen the range to z[M,Z]."""
+        self.range[0].clamp_(max=z.amin(0))
+        self.range[1].clamp_(min=z.amax(0))
+
+    def guess_range(self) -> None:
+        """For a run that was stored with none."""
+        inputs = self._model.inputs
+        self.include(torch.stack([inputs.mean - 3 * inputs.std, inputs.mean + 3 * inputs.std]))
+
+    def novelty(self, z: Tensor) -> Tensor:
+        """z[B,Z] -> [B]: 0 in the middle of the data's range, and 1 where the furthest column reaches its edge."""
+        low, high = self.range
+        half = (high - low) / 2 + 1e-3 * (high + low).abs() + 1e-30
+        return ((z - (high + low) / 2).abs() / half * self._model.relevant()).amax(1).nan_to_num(torch.inf, torch.inf)

@@ -1,0 +1,68 @@
+"""Why a controller did what it did."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rlloop.acting.agent import Decision, Situation
+from rlloop.assembly.parts import Parts
+
+_RECENT = 0.05  # the weight of the latest error in `surprise`
+
+
+class Reasons(NamedTuple):
+    """All in the env's units. Observations are flattened."""
+
+    action: Any
+    plan: np.ndarray  # [H,...], of which the first is `action`
+    expected_return: float  # of the plan: discounted, less any cost of moving, with any value at its end
+    forecast: np.ndarray  # [H,O], from the next reading on
+    low: np.ndarray  # [H,O]: with `high`, a 90% interval that includes sensor noise
+    high: np.ndarray
+    feasible: bool  # False if no plan kept the limits
+    novelty: float  # about 1 at the edge of the training data
+    surprise: float  # recent one-step errors over those expected: about 1 while the plant is as it was learned
+
+
+class Explainer:
+    """It keeps the recent errors, from one episode to the next."""
+
+    def __init__(self) -> None:
+        self._errors: torch.Tensor | float = 1.0
+        self._warned = False
+
+    @torch.no_grad()
+    def __call__(self, parts: Parts, before: Situation | None, now: Situation, decision: Decision) -> Reasons:
+        """`before` is the situation one step earlier, if there was one."""
+        agent, outlook = parts.agent, parts.outlook
+        paths, feasible = agent.foresee(now, decision)
+        actions = agent.actions.decode(paths.actions[:, 0, 0, 0, 0]).cpu().numpy()
+        actions[0] = decision.action[0]  # the same, but for rounding
+        plan = np.array([agent.actions.to_env(action) for action in actions])
+        centre, width = agent.model.decode(paths.states[1:, :, 0, 0, 0]).mean(1), torch.zeros(())
+        novelty = surprise = np.nan  # known dynamics have no data to go by
+        if outlook is not None:
+            width = outlook.half_widths(outlook.forecast(paths))[0]
+            novelty, surprise = float(outlook.novelty(paths.states[0, 0, :, 0, 0])), self._surprise(parts, before, now)
+        bands = (x.cpu().numpy() for x in (centre, centre - width, centre + width))
+        total = float(agent.objective.returns(paths))
+        return Reasons(agent.actions.to_env(actions[0]), plan, total, *bands, bool(feasible[0]), novelty, surprise)
+
+    def _surprise(self, parts: Parts, before: Situation | None, now: Situation) -> float:
+        agent, outlook = parts.agent, parts.outlook
+        assert outlook is not None and parts.model is not None
+        if not outlook.usual.any():
+            if not self._warned and parts.model.inputs.count.any():
+                message = "this model's errors are not measured yet, so its intervals are guesses and surprise is NaN"
+                warnings.warn(f"{message}: a round of learning on new steps measures them", stacklevel=4)
+                self._warned = True
+            return np.nan
+        if before is not None and not now.first[0]:
+            point = agent.actions.encode(torch.tensor(now.last.action, device=agent.device))
+            z = parts.model.as_learned(agent.observe(before)[1])
+            forecast = outlook.forecast(agent.imagination.unroll(z, point[:, None, None], None))
+            latest = outlook.surprise(forecast, torch.tensor(now.obs, device=agent.device))[0]
+            self._errors = (1 - _RECENT) * self._errors + _RECENT * latest.nan_to_num(1.0)
+        return float((self._errors * torch.ones_like(outlook.usual))[outlook.usual > 0].square().mean().sqrt())
