@@ -18,6 +18,7 @@ import numpy as np
 
 from experiments.common import HERE, RESULTS, peak_mb, read, save, shown, train
 from experiments.envs import Rescaled
+from rlloop.run import logs
 
 
 class Trial(NamedTuple):
@@ -54,6 +55,19 @@ TUNING = (
     "reacher-hard",
     "acrobot-swingup",
 )
+UNTUNED = {  # the env, its steps, seeds and episodes, and any overrides
+    "half_cheetah": ("HalfCheetah-v5", 100_000, 3, 10, ""),
+    "untuned_hopper": ("Hopper-v5", 100_000, 2, 10, ""),
+    "walker": ("Walker2d-v5", 100_000, 2, 10, ""),
+    "ant": ("Ant-v5", 100_000, 2, 10, ""),
+    "swimmer": ("Swimmer-v5", 100_000, 1, 10, ""),
+    "parking": ("highway_env:parking-v0", 100_000, 1, 20, ""),
+    "untuned_mountain_car": ("MountainCarContinuous-v0", 10_000, 3, 10, ""),
+    "cliff_walking": ("CliffWalking-v1", 10_000, 3, 1, " eval.max_steps=200"),
+    "frozen_lake": ("FrozenLake-v1", 30_000, 2, 500, ""),
+    "taxi": ("Taxi-v4", 50_000, 2, 200, ""),
+    "lunar_lander": ("LunarLander-v3", 40_000, 2, 20, ""),
+}
 UNMASKED = "termination=experiments.envs.never"
 SCALES = {"1e-3": 1e-3, "1e3": 1e3}
 SUITES = {
@@ -86,7 +100,10 @@ SUITES = {
     "dmc_cheetah_run": {"cheetah-run": Trial("env=dmc_cheetah_run", quarters(100_000), 3, 10)},
     "dmc_walker_walk": {"walker-walk": Trial("env=dmc_walker_walk", quarters(100_000), 3, 10)},
     "hopper": {"Hopper-v5": Trial("env=hopper", quarters(100_000), 3, 10)},
-    "half_cheetah": {"HalfCheetah-v5": Trial("env=gym env.id=HalfCheetah-v5", quarters(100_000), 3, 10)},
+    **{
+        name: {env: Trial(f"env=gym env.id={env}{more}", quarters(steps), seeds, episodes)}
+        for name, (env, steps, seeds, episodes, more) in UNTUNED.items()
+    },
     "tuning": {task: Trial(control(task), quarters(100_000), 1, 10) for task in TUNING},
     "offline": {"pendulum": Trial("env=pendulum dataset=LOG", (0,), 5)},
 }
@@ -133,6 +150,7 @@ def run(suite: str, name: str, seed: int) -> dict[str, Any]:
     if suite == "units" and name in SCALES:
         result["curve"] = [[*point[:2], point[2] / SCALES[name] - 200 * Rescaled.OFFSET] for point in result["curve"]]
     extra = baselines(name) if suite == "own_envs" else {}
+    extra |= {key: figure for key, figure in logs.read(path / "run")[-1].items() if key == "eval/success"}
     return {"name": name, "seed": seed} | result | {"cpu_seconds": time.process_time(), "peak_mb": peak_mb()} | extra
 
 

@@ -46,6 +46,7 @@ class Controller:
         self.action_space: Space = parts.actions.space
         self.sample_time: float | None = parts.sample_time
         self._warned = False
+        self._seen: Situation | None = None
         self._use(parts)
         self.reset()
 
@@ -120,7 +121,7 @@ class Controller:
 
     def _use(self, parts: Parts) -> None:
         self._parts, self._agent, self._reader, self._explain = parts, parts.agent, Reader(parts), Explainer()
-        self._seen: Situation | None = None
+        self._seen = None
 
     def _step(self, obs: Any, previous_action: Any, followed: bool) -> tuple[Situation | None, Situation, Decision]:
         """Gives the last situation, this one, and the decision. A refusal changes nothing."""

@@ -46,9 +46,9 @@ class Explainer:
         if outlook is not None:
             width = outlook.half_widths(outlook.forecast(paths))[0]
             novelty, surprise = float(outlook.novelty(paths.states[0, 0, :, 0, 0])), self._surprise(parts, before, now)
-        bands = (x.cpu().numpy() for x in (centre, centre - width, centre + width))
-        total = float(agent.objective.returns(paths))
-        return Reasons(agent.actions.to_env(actions[0]), plan, total, *bands, bool(feasible[0]), novelty, surprise)
+        mean, low, high = (x.cpu().numpy() for x in (centre, centre - width, centre + width))
+        action, total = agent.actions.to_env(actions[0]), float(agent.objective.returns(paths))
+        return Reasons(action, plan, total, mean, low, high, bool(feasible[0]), novelty, surprise)
 
     def _surprise(self, parts: Parts, before: Situation | None, now: Situation) -> float:
         agent, outlook = parts.agent, parts.outlook

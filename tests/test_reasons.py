@@ -124,4 +124,6 @@ def test_the_search_stops_in_time_with_its_best_plan_so_far(planner, deadline, b
     for _ in range(2):
         calls.clear()
         action = controller.act([0])
-        assert len(calls) == batches and -abs(action[0] - 0.3) == pytest.approx(max(float(c.max()) for c in calls), abs=1e-6)
+        assert len(calls) == batches and -abs(action[0] - 0.3) == pytest.approx(
+            max(float(c.max()) for c in calls), abs=1e-6
+        )

@@ -111,7 +111,7 @@ def build(
     search = (config.planner.horizon, config.value.proposals if value else 0, offsets, knots, rate)
     agent = Agent(Search(imagination, objective, value, planner, *search), accelerator, deadline and deadline / 1e3)
     return Parts(
-        config, observation_space, actions, agent, ensemble, value, accelerator, ensemble and Outlook(ensemble)
+        config, observation_space, actions, agent, ensemble, value, accelerator, Outlook(ensemble) if ensemble else None
     )
 
 

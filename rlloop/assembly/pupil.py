@@ -4,7 +4,6 @@ import torch
 
 from rlloop.acting.explorer import Explorer, Habits, Policy
 from rlloop.acting.tally import Tally
-from rlloop.settings.recipes import Sizes
 from rlloop.assembly.build import build_learners, experience_of
 from rlloop.assembly.parts import Parts
 from rlloop.assembly.sizes import round_size
@@ -16,6 +15,7 @@ from rlloop.data.sampler import Uniform
 from rlloop.learners.calibration import Calibration
 from rlloop.learners.idling import Idling
 from rlloop.learners.schedule import Schedule
+from rlloop.settings.recipes import Sizes
 
 
 def make_pupil(parts: Parts, buffer: ReplayBuffer, policy: Policy | None = None) -> Pupil:

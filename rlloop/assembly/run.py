@@ -90,7 +90,8 @@ class Run:
         logs = Logs(
             path, (training.get("collector") or {}).get("steps", 0), training.get("log_bytes", 0), dotted(settings)
         )
-        self._logs, self._written = stack.enter_context(closing(logs)), None
+        self._logs = stack.enter_context(closing(logs))
+        self._written: Config | None = None
         self.journal.cut()
 
     @property

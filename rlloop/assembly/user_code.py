@@ -73,7 +73,7 @@ class UserPolicy:
             check_arguments(found, self._name, True)
             if not all(callable(getattr(found, name, None)) for name in ("reset", "act")):
                 raise UserError(f"{self._name} is a class, so it needs the methods reset and act")
-        self._policies = [found() if inspect.isclass(found) else found for _ in range(count)]
+        self._policies: list[Any] = [found() if inspect.isclass(found) else found for _ in range(count)]
         self._fresh = True
 
     def __call__(self, obs: np.ndarray, first: np.ndarray) -> np.ndarray:
@@ -82,12 +82,12 @@ class UserPolicy:
         for policy, flat, starts in zip(self._policies, obs, first | self._fresh, strict=True):
             if starts and hasattr(policy, "reset"):
                 policy.reset()
-            given.append(getattr(policy, "act", policy)(unflatten(self._space, flat.copy())))
+            given.append((policy.act if hasattr(policy, "act") else policy)(unflatten(self._space, flat.copy())))
         self._fresh = False
         try:
             action = self._actions.from_env(np.array(given, np.float64)).astype(np.float32)
         except (TypeError, ValueError):
-            action = np.float32([np.nan])
+            action = np.full(1, np.nan, np.float32)
         codec = self._actions
         if not np.isfinite(action).all() or (
             codec.groups and not codec.allows(torch.tensor(action).to(codec.device)).all()

@@ -12,7 +12,7 @@ _BLOCK, _FEWEST = 5, 60  # rows that are left out together, and that a verdict n
 _RIDGES = (1e-4, 1e-2, 0.3)
 _POOR = 0.1  # the share of a change's variance that must be left unexplained, for memory to be worth its cost
 _BETTER = 0.4  # and memory must cut that to this share of itself, in `_SHARE` of the columns
-_FAIR, _EXACT = 0.01, 1e-3  # or, from this share, to next to nothing
+_FAIR, _EXACT = 0.01, 0.01  # or in any one column, from this share to next to nothing
 _SHARE = 0.35
 _CLEAN = 0.03  # with more left unexplained than this, a few steps of memory are too few
 _STILL = 0.9  # a column that stands still in this share of the steps, and otherwise jumps, is no output
@@ -41,8 +41,8 @@ def assess(steps: Steps, points: Tensor, earlier: Tensor) -> Memory:
         return _left_out(inputs[rows], changes[rows][:, moving])
 
     def helps(before: Tensor, after: Tensor, poor: float = _POOR) -> bool:
-        gains = (before > poor) & (after < _BETTER * before) | (before > _FAIR) & (after < _EXACT * before)
-        return bool(gains.double().mean() >= _SHARE)
+        gains, cures = (before > poor) & (after < _BETTER * before), (before > _FAIR) & (after < _EXACT * before)
+        return bool(gains.double().mean() >= _SHARE or cures.any())
 
     if (ages >= 3).sum() < _FEWEST or not moving.any() or (plain := errors(1, 3)).max() < _FAIR:
         return Memory()

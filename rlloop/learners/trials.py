@@ -29,10 +29,9 @@ class Trials:
     def tensors(self) -> dict[str, Tensor]:
         return {"onward": self._onward, "usable": self._usable}
 
-    def join(
-        self, z: Tensor, points: Tensor, targets: Tensor, rng: Generator, optimism: float
-    ) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+    def join(self, real: list[Tensor], rng: Generator, optimism: float) -> tuple[list[Tensor], Tensor, list[Tensor]]:
         """Real z[G,B,Z], points[G,B,A], targets[G,B,1] -> those with imagined rows, weights, and the best trials."""
+        z, _, targets = real
         count, batch = z.shape[:2]
         starts = z[:, : batch // 2].transpose(0, 1).flatten(0, 1).clone()
         # Half the rollouts go on from where earlier ones ended: the planner asks about such states, not only real ones.
@@ -52,7 +51,7 @@ class Trials:
         )
         weights = [torch.full_like(targets, 1 - self._share), finite * (self._share * batch / finite.shape[1])]
         best = tried.gather(1, returns.argmax(1)[:, None, None].expand(-1, 1, tried.shape[2]))
-        rows = [torch.cat(pair, 1) for pair in zip((z, points, targets), imagined, strict=True)]
+        rows = [torch.cat(pair, 1) for pair in zip(real, imagined, strict=True)]
         return rows, torch.cat(weights, 1), [by_step(starts[:, None]), by_step(best)]
 
     def _try(self, z: Tensor, kept: int, rng: Generator, optimism: float) -> tuple[Tensor, Tensor]:

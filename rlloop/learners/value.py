@@ -53,7 +53,7 @@ class ValueLearner:
         rows = [x.unflatten(0, (count, -1)) for x in (real.states[:, 0], real.actions[:, 0], self._targets(real, rng))]
         weights, shown = torch.ones_like(rows[2]), rows[:2]
         if self._trials:
-            rows, weights, shown = self._trials.join(*rows, rng, optimism)
+            rows, weights, shown = self._trials.join(rows, rng, optimism)
         z, points, targets = rows
         targets = targets.clamp(value.low, value.high)
         value.rescale(targets, self._slow, steps=count)
