@@ -27,6 +27,7 @@ env:
   kwargs: {}
   wrappers: []
   action_repeat: 1
+  parallel: false
   action_low: null
   action_high: null
 
@@ -78,11 +79,12 @@ value:
   candidates: 4
   imagined: auto
   imitation: auto
+  restraint: auto
   real_weight: 0.1
   pessimism: auto
   updates: auto
   batch_size: 128
-  learning_rate: 2e-3
+  learning_rate: auto
 
 learn:
   every: 50

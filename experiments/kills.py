@@ -34,7 +34,9 @@ def started(path: Path) -> subprocess.Popen:
 def contents(path: Path) -> dict[str, Any]:
     """All that a run keeps, but its clocks."""
     saved = checkpoint.read(path)
-    training = {key: value for key, value in saved["training"].items() if key not in ("progress", "log_bytes")}
+    training = {
+        key: value for key, value in saved["training"].items() if key not in ("progress", "log_bytes", "log_mark")
+    }
     curves = [[line["step"], line.get("train/return", 0), line.get("eval/return", 0)] for line in logs.read(path)]
     rows = logged_arrays(stored_buffer(path, saved))
     return {"rows": rows, "weights": saved["weights"], "training": training, "curves": curves}

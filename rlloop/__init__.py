@@ -3,11 +3,13 @@
 The names here and in `rlloop.planners` are the public interface; the other modules are private.
 """
 
-from rlloop import _started  # noqa: F401
-from rlloop.api import learn, load, mpc, online
-from rlloop.controller import Controller
-from rlloop.data.buffer import ReplayBuffer
-from rlloop.support.errors import UserError
+from rlloop._started import collector_paused as _collector_paused
+
+with _collector_paused():
+    from rlloop.api import learn, load, mpc, online
+    from rlloop.controller import Controller
+    from rlloop.data.buffer import ReplayBuffer
+    from rlloop.support.errors import UserError
 
 TransitionBatch = ReplayBuffer
 

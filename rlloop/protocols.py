@@ -167,8 +167,18 @@ class Planner(Protocol):
         """Search from plan[B,...] and proposals[B,K,H,A]; give action[B,A], the next plan and stats[B]."""
 
 
+class WholeSearch(Protocol):
+    def __call__(
+        self, z: Tensor, plan: Tensor, proposals: Tensor | None, rng: Generator, optimism: float
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor], Tensor]:
+        """A planner and its objective in one: what the planner gives, and then its best candidate[B,1,H,A]."""
+
+
 class Accelerator(Protocol):
-    """Gives a twin of each part that costs time. Twins hold the same tensors, so checkpoints do not tell them apart."""
+    """Gives a twin of each part that costs time. Twins hold the same tensors, so checkpoints do not tell them apart.
+
+    A subclass inherits the last three methods, which leave their part to the reference.
+    """
 
     name: str
     fixed_batch: bool  # whether each new batch size is costly
@@ -182,4 +192,13 @@ class Accelerator(Protocol):
 
     def rollout(self, model: Any, actions: Any, value: Any) -> Rollout: ...
 
-    def compile(self, function: Function, mutated: Iterable[Tensor]) -> Function: ...
+    def search(self, planner: Planner, imagination: Any, value: Any, horizon: int, offsets: bool) -> WholeSearch | None:
+        """Asked only where the goal has nothing of the user's."""
+        return None
+
+    def steps(self, name: str) -> Callable[..., Tensor] | None:
+        """A twin of a learner's inner loop: `dynamics` or `value`."""
+        return None
+
+    def compile(self, function: Function, mutated: Iterable[Tensor]) -> Function:
+        return function

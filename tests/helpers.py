@@ -18,6 +18,7 @@ from rlloop.data.storage import stored_buffer
 from rlloop.fast.cpu import Fused
 from rlloop.fast.cuda import Graphed, Trimmed
 from rlloop.models.plant import Plant
+from rlloop.planners import cem
 from rlloop.run import checkpoint
 from rlloop.settings.composition import compose
 from rlloop.settings.config import parse_config
@@ -101,6 +102,19 @@ def scramble(parts, seed=0):
     return parts
 
 
+def noting_ties(monkeypatch):
+    """Gives a list that gets a flag[B] for each of CEM's iterations: whether different elites tied within rounding."""
+    tied, best = [], cem.best
+
+    def noted(candidates, returns, count):
+        elites, top = best(candidates, returns, min(count + 1, returns.shape[1]))
+        tied.append(((top.diff().abs() <= 2e-7 * top[:, 1:].abs()) & elites.diff(dim=1).flatten(2).any(2)).any(1))
+        return best(candidates, returns, count)
+
+    monkeypatch.setattr(cem, "best", noted)
+    return tied
+
+
 def call(module, *arguments):
     """Runs a command in this process."""
     with pytest.MonkeyPatch.context() as patch:
@@ -125,7 +139,7 @@ def training_state(folder):
     """All of a checkpoint that decides what happens next, as flat comparable data."""
     contents = checkpoint.read(Path(folder))
     del contents["training"]["progress"], contents["training"]["log_bytes"], contents["config"]
-    contents["training"].pop("origin", None)
+    contents["training"].pop("origin", None), contents["training"].pop("log_mark", None)
     contents["rows"] = stored(folder)
 
     def leaves(node, path):

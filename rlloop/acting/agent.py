@@ -12,6 +12,8 @@ from rlloop.acting.search import Search
 from rlloop.acting.watch import Watch
 from rlloop.protocols import Accelerator, Trajectories
 
+_AT_ONCE = 64  # envs in one search of `act_where`, which bounds its memory
+
 
 class Decision(NamedTuple):
     """What to do, and all that the next decision needs of the past."""
@@ -75,11 +77,13 @@ class Agent:
 
     def act_where(self, due: np.ndarray, now: Situation, seed: int, optimism: float = 0.0) -> Decision:
         """As `act` where due[B]; the other rows keep the last decision."""
-        rows, (obs, first, last) = np.arange(len(due)) if self._fixed_batch else due.nonzero()[0], now
-        some = Decision(last.action[rows], last.plan[rows], last.carry[rows], {}).forgetting(first[rows])
-        made, kept = self.act(Situation(obs[rows], first[rows], some), seed, optimism), due[rows]
+        (obs, first, last), chosen = now, np.arange(len(due)) if self._fixed_batch else due.nonzero()[0]
         action, plan, carry = last.action.copy(), last.plan.clone(), last.carry.clone()
-        action[due], plan[due], carry[due] = made.action[kept], made.plan[kept], made.carry[kept]
+        for part, rows in enumerate(np.split(chosen, range(_AT_ONCE, len(chosen), _AT_ONCE))):
+            some = Decision(last.action[rows], last.plan[rows], last.carry[rows], {}).forgetting(first[rows])
+            made, kept = self.act(Situation(obs[rows], first[rows], some), seed + part, optimism), due[rows]
+            into = rows[kept]
+            action[into], plan[into], carry[into] = made.action[kept], made.plan[kept], made.carry[kept]
         return Decision(action, plan, carry, {})
 
     def observe(self, now: Situation) -> tuple[Tensor, Tensor]:

@@ -1,17 +1,14 @@
 """Steps the training envs, and has what happens recorded."""
 
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rlloop.acting.recorder import Ended, Recorder, Step
-from rlloop.envs.flat import FlatEnv
+from rlloop.envs.vector import Envs
 from rlloop.support.errors import UserError
 from rlloop.support.seeding import derive_seed
 
@@ -27,10 +24,7 @@ class _Script:
 class Collector:
     """If an env raises, nothing has been recorded of that step, so the run can still be saved."""
 
-    def __init__(self, envs: Sequence[FlatEnv], recorder: Recorder, seed: int) -> None:
-        # Autoreset would either invent a step from the final observation or hide that observation.
-        makers = [partial(envs.__getitem__, i) for i in range(len(envs))]
-        self._vector: Any = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED)  # type: ignore[arg-type]
+    def __init__(self, envs: Envs, recorder: Recorder, seed: int) -> None:
         self._envs, self._recorder, self._seed = envs, recorder, seed
         self._scripts: dict[int, _Script] = {}  # of the envs that have been reset
         self._obs = np.zeros((len(envs), *recorder.buffer.states.shape[1:]), np.float32)
@@ -48,17 +42,17 @@ class Collector:
     def step(self, action: np.ndarray) -> list[Ended]:
         """Take action[B,V]; give the episodes that ended."""
         try:
-            obs, rewards, terminated, truncated, _ = self._vector.step(action)
+            outcomes = self._envs.play(dict(enumerate(action[:, None])))
         except UserError as error:
             raise UserError(f"step {self._recorder.steps + 1} of the run: {error}") from error
         ended = []
-        for i, (env, episode) in enumerate(zip(self._envs, self._recorder.episodes, strict=True)):
-            step = Step(self._obs[i], action[i], float(rewards[i]), obs[i], bool(terminated[i]), bool(truncated[i]))
+        for i, (obs, reward, terminated, truncated, steps, success) in outcomes.items():
+            step = Step(self._obs[i], action[i], reward, obs, terminated, truncated)
             self._scripts[i].actions.append(action[i].copy())
-            if over := self._recorder.add(i, step, env.episode_steps - episode.steps, env.success):
+            if over := self._recorder.add(i, step, steps - self._recorder.episodes[i].steps, success):
                 ended += over
                 del self._scripts[i]
-        self._obs = np.asarray(obs)
+        self._obs = np.array([outcome.obs for outcome in outcomes.values()])
         return ended
 
     def release(self) -> None:
@@ -78,30 +72,22 @@ class Collector:
     def replay(self, state: dict[str, Any], allowed: bool = True) -> None:
         """Plays the recorder's episodes in progress again, since pickling an env can silently lose its state."""
         scripts = {}
-        for i, (env, saved) in enumerate(zip(self._envs, state["episodes"], strict=True)):
-            if allowed and len(saved.get("actions", ())) and not env.borrowed:  # it may be a real plant
+        for i, saved in enumerate(state["episodes"]):
+            if allowed and len(saved.get("actions", ())) and not self._envs.borrowed:  # it may be a real plant
                 # Formats 1 and 2 hold no seed, and theirs had 32 bits.
                 scripts[i] = _Script(saved.get("seed", self._seed_of(i)), list(saved["actions"].numpy()))
             else:
                 self._abandon(i)
         if scripts:
             self._reset({i: _Script(self._seed_of(i) % 2**31) for i in self._due()} | scripts)
-        for i in scripts:
-            if not self._replayed(i, state["obs"][i].numpy()):
-                warnings.warn(
-                    f"{self._envs[i].name} did not replay exactly, so a new episode starts here", stacklevel=2
-                )
+        for i, outcome in self._envs.play({i: script.actions for i, script in scripts.items()}).items():
+            episode, self._obs[i] = self._recorder.episodes[i], outcome.obs
+            same = outcome.reward == episode.reward and np.array_equal(outcome.obs, state["obs"][i])
+            if same and not (outcome.terminated or outcome.truncated):
+                episode.steps = outcome.episode_steps
+            else:
+                warnings.warn(f"{self._envs.name} did not replay exactly, so a new episode starts here", stacklevel=2)
                 self._abandon(i)
-
-    def _replayed(self, i: int, obs: np.ndarray) -> bool:
-        env, episode, total = self._envs[i], self._recorder.episodes[i], 0.0
-        for action in self._scripts[i].actions:
-            self._obs[i], reward, terminated, truncated, _ = env.step(action)
-            total += reward
-            if terminated or truncated:
-                return False
-        episode.steps = env.episode_steps
-        return total == episode.reward and np.array_equal(self._obs[i], obs)
 
     def _abandon(self, i: int) -> None:
         self._recorder.abandon(i)
@@ -114,8 +100,6 @@ class Collector:
         return derive_seed(self._seed, "episode", i, self._recorder.episodes[i].number)
 
     def _reset(self, scripts: dict[int, _Script]) -> None:
-        mask = np.array([i in scripts for i in range(len(self._envs))])
-        seeds = [scripts[i].seed if due else None for i, due in enumerate(mask)]
-        obs, _ = self._vector.reset(seed=seeds, options=None if mask.all() else {"reset_mask": mask})
-        self._obs[mask] = np.asarray(obs)[mask]
+        for i, obs in self._envs.begin({i: script.seed for i, script in sorted(scripts.items())}).items():
+            self._obs[i] = obs
         self._scripts |= scripts

@@ -32,6 +32,7 @@ class Habits:
     correlation: float = 0.0
     bonus: float = 0.0
     noise: float = 0.0
+    reach: float = 1.0  # the deviation of the warm-up's noise
     policy: Policy | None = None
     tally: Tally | None = None
 
@@ -101,7 +102,7 @@ class Explorer:
         fresh = torch.empty_like(self._noise).normal_(generator=torch.Generator().manual_seed(seed))
         self._next_noise = torch.where(first, fresh, correlation * self._noise + math.sqrt(1 - correlation**2) * fresh)
         if self.habits.policy is None:
-            return codec.decode(self._next_noise).numpy()
+            return codec.decode(self.habits.reach * self._next_noise).numpy()
         # Changes sum to little, so a controller that starts from the last action does not drift away.
         dither = (self._next_noise - self._noise).masked_fill(first, 0) * (_SWITCHING if codec.groups else _DITHER)
         return codec.decode(codec.encode(torch.from_numpy(self.habits.policy(now.obs, now.first))) + dither).numpy()

@@ -18,13 +18,13 @@ class Knots:
     def __init__(self, count: int, horizon: int, device: torch.device) -> None:
         times = [0, *(max(k, 0.4 * horizon / 2.4 ** (count - 1 - k)) for k in range(1, count))]
         steps = torch.arange(horizon)[:, None] >= torch.tensor(times)
-        self._shapes = torch.cat([steps, ~steps[:, 1:]], 1).float().to(device)
-        self.shapes = self._shapes.shape[1]
+        self.table = torch.cat([steps, ~steps[:, 1:]], 1).float().to(device)
+        self.shapes = self.table.shape[1]
 
     def spread(self, sizes: Tensor, start: Tensor) -> Tensor:
         """sizes[B,N,1,S*A], start[B,A] -> points[B,N,H,A]"""
         moves = 2 * sizes[:, :, 0].unflatten(2, (self.shapes, -1)) ** 3
-        return (start[:, None, None] + self._shapes @ moves).clamp(-1, 1)
+        return (start[:, None, None] + self.table @ moves).clamp(-1, 1)
 
 
 class RateLimit:
@@ -34,11 +34,11 @@ class RateLimit:
         # A little less, so that no rounding of an action breaks it.
         rounding = np.spacing(np.maximum(np.abs(space.low), np.abs(space.high)).astype(np.float32)).ravel()
         room = np.floor(most) if actions.whole else (np.array(most) - 2 * rounding).clip(0)
-        self._most = torch.tensor(room, dtype=torch.float32, device=actions.device)
+        self.most = torch.tensor(room, dtype=torch.float32, device=actions.device)
 
     def applied(self, action: Tensor, previous: Tensor) -> Tensor:
         """action[*,V] within reach of previous[*,V], which is NaN if unknown. The action space wins over both."""
-        most = self._most.to(action.device)
+        most = self.most.to(action.device)
         reachable = action.clamp(previous - most, previous + most).where(~previous.isnan(), action)
         return reachable.clamp(*(bound.to(action.device) for bound in (self._actions.low, self._actions.high)))
 

@@ -6,12 +6,12 @@ from torch import Generator, Tensor
 from rlloop.acting.moves import Knots, RateLimit
 from rlloop.acting.watch import OutOfTime, Watch
 from rlloop.imagine.imagination import Imagination
+from rlloop.imagine.objective import TIE
 from rlloop.models.value import Value, pushes
 from rlloop.planners._search import shift
-from rlloop.protocols import Objective, Planner, Score, Trajectories
+from rlloop.protocols import Objective, Planner, Score, Trajectories, WholeSearch
 from rlloop.support.errors import UserError
 
-_TIE = 1e-3  # in standard deviations of the value
 Found = tuple[Tensor, Tensor, dict[str, Tensor]]  # what a planner gives
 
 
@@ -27,12 +27,14 @@ class Search:
         offsets: bool = False,
         knots: Knots | None = None,
         rate: RateLimit | None = None,
+        twin: WholeSearch | None = None,
     ) -> None:
         """With `offsets`, the planner's points are added to the prior's, which steers each rollout back from a bad
         step. With `knots`, they are moves. With a horizon of 0, the value acts alone."""
         self.imagination, self.objective, self.value, self.planner = imagination, objective, value, planner
         self.horizon, self.rate, self.needs_gradients = horizon, rate, bool(getattr(planner, "needs_gradients", False))
         self._actions, self.proposals, self.offsets, self.knots = imagination.actions, proposals, offsets, knots
+        self._twin = twin
         self._columns = self._actions.size * (knots.shapes if knots else 1)  # as the planner sees them
 
     def __call__(
@@ -54,9 +56,14 @@ class Search:
                 return scores
             # Ties go to the prior. Where every safe plan scores the same, a free search drifts to the edge.
             apart = candidates if self.offsets else candidates - known[:, :1]
-            return scores.addcmul(apart.square().mean((2, 3)), value.scale, value=-_TIE)
+            return scores.addcmul(apart.square().mean((2, 3)), value.scale, value=-TIE)
 
-        point, plan, stats = self._run(objective, plan, rng, known, watch)
+        if self._twin and (len(z) == 1 or torch.get_num_threads() == 1):  # it has one thread
+            point, plan, stats, best = self._twin(z, plan, known, rng, optimism)
+            if watch:
+                watch.best, watch.chosen = best, point
+        else:
+            point, plan, stats = self._run(objective, plan, rng, known, watch)
         if self.knots:
             point = self.knots.spread(point[:, None, None], self._start(previous))[:, 0, 0]
         return value.act(z) + point if value is not None and self.offsets else point, plan, stats

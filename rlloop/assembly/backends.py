@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from gymnasium import Space
 
+from rlloop._started import collector_paused
 from rlloop.acting.agent import Situation
 from rlloop.assembly.build import Reference, build, build_learners
 from rlloop.assembly.parts import Parts
-from rlloop.assembly.values import kind_of
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.sampler import Uniform
 from rlloop.envs.spaces import observation_size
@@ -19,6 +19,8 @@ from rlloop.settings.config import Config
 from rlloop.support.errors import UserError, first_cause
 from rlloop.support.machine import find_device
 from rlloop.support.state import restore
+
+_NARROW = 128
 
 
 def build_fastest(config: Config, observation_space: Space, action_space: Space, batch: int = 1) -> Parts:
@@ -44,10 +46,11 @@ def accelerators(config: Config) -> list[Accelerator]:
     if config.backend == "torch" or find_spec("rlloop.fast") is None:
         return []
     if (device := find_device(config.device)).type == "cpu":
-        from rlloop.fast.cpu import Fused
+        with collector_paused():
+            from rlloop.fast.cpu import Fused
 
-        # The learning kernels use one thread, and short runs of small networks would not repay compiling them.
-        return [Fused(config.threads == 1 and config.value.learned and kind_of(config).leads)]
+        # The kernels have one thread each. Only on wide layers do torch's threads make up for its overhead.
+        return [Fused(config.threads == 1 or max(config.model.hidden, default=0) <= _NARROW)]
     from rlloop.fast.cuda import Graphed, Trimmed
 
     return [Graphed(device, strict=config.backend == "fused"), Trimmed()]

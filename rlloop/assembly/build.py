@@ -1,6 +1,6 @@
 """From a config and two spaces to an agent and its learners."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from gymnasium import Space
@@ -33,7 +33,7 @@ from rlloop.models.outlook import Outlook
 from rlloop.models.plant import Layout, Plant
 from rlloop.models.stacked import Stacked
 from rlloop.models.value import ChoiceValue, Value
-from rlloop.protocols import Accelerator, Function, Learner, Model, Network, Planner
+from rlloop.protocols import Accelerator, Learner, Model, Network, Planner, Rollout, Trainer
 from rlloop.settings.config import Config
 from rlloop.support.errors import UserError
 from rlloop.support.imports import locate
@@ -43,10 +43,10 @@ from rlloop.support.seeding import derive_seed
 UserFunction = Callable[..., Tensor]
 
 
-class Reference:
+class Reference(Accelerator):
     """The accelerator that accelerates nothing: plain torch, for any parts on any device."""
 
-    name, fixed_batch, rollout, trainer = "torch", False, ReferenceRollout, AutogradTrainer
+    name, fixed_batch = "torch", False
 
     def supports(self, model: Model, planner: Planner, functions: bool) -> bool:
         return True
@@ -54,8 +54,11 @@ class Reference:
     def network(self, reference: Network) -> Network:
         return reference
 
-    def compile(self, function: Function, mutated: Iterable[Tensor]) -> Function:
-        return function
+    def trainer(self, network: Network, weight_decay: float) -> Trainer:
+        return AutogradTrainer(network, weight_decay)
+
+    def rollout(self, model: Model, actions: Actions, value: Value | None) -> Rollout:
+        return ReferenceRollout(model, actions, value)
 
 
 def build(
@@ -108,7 +111,9 @@ def build(
         objective.disagreement = ensemble.disagreement
     if goal.termination is not None and goal.terminal_reward <= 0:  # an end that pays is a goal, not a danger
         objective.breaches.append(imagination.stranded)
-    search = (config.planner.horizon, config.value.proposals if value else 0, offsets, knots, rate)
+    horizon, plain = config.planner.horizon, not (functions or knots or goal.move_cost is not None)
+    twin = accelerator.search(planner, imagination, value, horizon, offsets) if plain and horizon else None
+    search = (horizon, config.value.proposals if value else 0, offsets, knots, rate, twin)
     agent = Agent(Search(imagination, objective, value, planner, *search), accelerator, deadline and deadline / 1e3)
     return Parts(
         config, observation_space, actions, agent, ensemble, value, accelerator, Outlook(ensemble) if ensemble else None

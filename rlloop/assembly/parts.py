@@ -52,6 +52,9 @@ class Parts:
             "sample_time": self.sample_time,
         }
 
-    def rehearse(self, obs: np.ndarray, optimism: float = 0.0) -> None:
-        """One throwaway decision on obs[B,O]: it compiles, and it tries the user's code."""
-        self.agent.act(Situation(obs, np.ones(len(obs), bool), self.agent.start(len(obs))), 0, optimism, quiet=True)
+    def rehearse(self, obs: np.ndarray, optimism: float = 0.0, wholly: bool = False) -> None:
+        """One throwaway decision on obs[B,O]: it compiles, and tries the user's code. `wholly` adds a forecast."""
+        now = Situation(obs, np.ones(len(obs), bool), self.agent.start(len(obs)))
+        decision = self.agent.act(now, 0, optimism, quiet=True)
+        if wholly:
+            self.agent.foresee(now, decision)

@@ -26,7 +26,7 @@ def make_pupil(parts: Parts, buffer: ReplayBuffer, policy: Policy | None = None)
         policy = UserPolicy(explore.policy, parts.observation_space, parts.actions, config.num_envs)
     categorical = Sizes.of(parts.observation_space, parts.actions.space).categorical
     tally = Tally(agent.actions.size, agent.actions.width) if categorical and explore.noise else None
-    habits = Habits(explore.correlation, explore.bonus, explore.noise, policy, tally)
+    habits = Habits(explore.correlation, explore.bonus, explore.noise, 1 / (1 + config.value.restraint), policy, tally)
     schedule = Schedule(
         Uniform(buffer, history=agent.model.history),
         *build_learners(parts),
@@ -39,6 +39,9 @@ def make_pupil(parts: Parts, buffer: ReplayBuffer, policy: Policy | None = None)
         offline_updates=config.offline.updates if config.dataset else 0,
         holdout=config.offline.holdout,
         penalty=config.offline.penalty,
+        side_by_side=torch.get_num_threads() > 1
+        and not config.value.imagined
+        and bool(parts.accelerator.steps("value")),
         calibration=Calibration(parts.outlook, agent.imagination, experience),
         idling=None if config.dataset else Idling(experience, agent.actions.size),
     )

@@ -70,9 +70,11 @@ class Run:
         rows = config.buffer.capacity if task.online or training.get("online") else held + max(coming, 0)
         recorder = Recorder(make_buffer(config, *sizes, rows + config.num_envs), config.num_envs)
         self.journal = stack.enter_context(closing(Journal(path, *sizes)))
-        self.collector = Collector(task.envs, recorder, config.seed) if task.envs else None
+        self.collector = Collector(task.training, recorder, config.seed) if task.training else None
         watch = None if config.terminal_reward else QuittingWatch()
+        began_again = time.perf_counter()
         pupil = make_pupil(self.parts, recorder.buffer)
+        compile_seconds += time.perf_counter() - began_again
         self.core = Core(recorder, pupil, self._log, self._reconsider, config.buffer.capacity, watch)
         self._counts: dict[str, int] = training.get("table", {})
         if saved is not None:
@@ -88,7 +90,11 @@ class Run:
         settings = checkpoint.plain(config.plain())
         folder.keep_edits(path, saved["config"] if saved else None, self.summary().keys())
         logs = Logs(
-            path, (training.get("collector") or {}).get("steps", 0), training.get("log_bytes", 0), dotted(settings)
+            path,
+            (training.get("collector") or {}).get("steps", 0),
+            training.get("log_bytes", 0),
+            training.get("log_mark"),
+            dotted(settings),
         )
         self._logs = stack.enter_context(closing(logs))
         self._written: Config | None = None
@@ -111,7 +117,7 @@ class Run:
             "explorer": pupil.explorer.state_dict(),
             "learning": pupil.schedule.state_dict(),
             "progress": asdict(core.progress),
-            "log_bytes": self._logs.sync(),
+            **dict(zip(("log_bytes", "log_mark"), self._logs.sync(), strict=True)),
             "origin": self._origin.record,
             "table": self._counts,
             "found": self._found,
@@ -188,7 +194,7 @@ class Run:
     def _rehearse(self) -> None:
         obs = self.collector.observe()[0] if self.collector else np.ones((1, self._sizes.observations), np.float32)
         with self.core.progress.timed("compile_seconds"):
-            self.parts.rehearse(obs, self.config.explore.bonus)
+            self.parts.rehearse(obs, self.config.explore.bonus, wholly=True)
 
     def _reconsider(self) -> None:
         """Once there are enough rows: an agent that needs memory is built anew, and learns from all of them."""

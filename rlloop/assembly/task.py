@@ -3,8 +3,9 @@
 import copy
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +15,7 @@ from rlloop.envs.flat import FlatEnv
 from rlloop.envs.make import make_by_id, wrap
 from rlloop.envs.opening import open_more, opened
 from rlloop.envs.statistics import keeping_statistics
+from rlloop.envs.vector import Envs
 from rlloop.settings.config import Config
 from rlloop.support.errors import UserError
 
@@ -25,9 +27,10 @@ class Task:
     name: str
     observation_space: gym.Space
     action_space: gym.Space
-    envs: list[FlatEnv] = field(default_factory=list)  # to train on
+    envs: list[FlatEnv] = field(default_factory=list)  # in this process: to train on, or a sample of the workers'
     make: Callable[[], FlatEnv] | None = None
     spare: FlatEnv | None = None  # to evaluate on; without one, evaluation shares the training env
+    training: Envs | None = None
     online: bool = False  # whether the user steps the plant
 
     def lend(self, count: int) -> AbstractContextManager[list[FlatEnv]]:
@@ -79,21 +82,28 @@ def _open_envs(config: Config, source: EnvSource, stack: ExitStack) -> Task:
         raise UserError("env.kwargs are for making an env, and this one is made: pass a function instead")
     make, count = env_maker(config, source), config.num_envs
     envs: list[FlatEnv] = []
-    why = open_more(make, envs, count + (config.eval.episodes > 0), stack)
+    workers = None
+    if config.env.parallel:
+        if isinstance(source, gym.Env):
+            raise UserError("env.parallel makes an env in each process, and this one is made: pass a function instead")
+        workers = stack.enter_context(closing(Envs([make] * count, config.env.id or "the env", False, parallel=True)))
+        count = 0
+    why = open_more(make, envs, max(1, count + (config.eval.episodes > 0)), stack)
     name = envs[0].name
     if why and count > 1:
         raise UserError(f"num_envs={count} needs more copies of {name}, but {why}; use num_envs=1")
     if why and not envs[0].borrowed:
         warnings.warn(f"{name} will be evaluated between its training episodes, since {why}", stacklevel=1)
     spare = envs[count] if len(envs) > count else None
-    if suspects := keeping_statistics(envs[0], spare, make):
+    if suspects := keeping_statistics(envs[0], spare if config.eval.episodes else None, make):
         warnings.warn(
             f"{name} under {', '.join(suspects)} keeps statistics from one episode to the next, so stored steps, new "
             "steps and evaluation will disagree: leave the wrapper out, since rlloop normalises for itself",
             stacklevel=1,
         )
     spaces = (envs[0].env.observation_space, envs[0].env.action_space)
-    return Task(name, *spaces, envs[:count], make, spare)
+    training = workers or Envs([partial(envs.__getitem__, i) for i in range(count)], name, envs[0].borrowed, False)
+    return Task(name, *spaces, envs[: max(count, 1)], make, spare, training)
 
 
 def _spaces_of_data(config: Config, dataset: Dataset) -> tuple[gym.Space, gym.Space]:

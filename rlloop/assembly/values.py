@@ -21,7 +21,7 @@ from rlloop.support.keys import dotted, under
 def _learner(value: Value, experience: Experience, parts: Parts) -> Learner:
     v, agent = parts.config.value, parts.agent
     trials = Trials(value, agent.imagination, agent.objective, v.imagined, v.horizon, v.candidates)
-    settings = (parts.config.discount, v.batch_size, v.horizon, v.learning_rate, v.imitation)
+    settings = (parts.config.discount, v.batch_size, v.horizon, v.learning_rate, (v.imitation, v.restraint))
     return ValueLearner(value, experience, parts.accelerator, *settings, trials if v.imagined else None)
 
 

@@ -82,7 +82,7 @@ class Uniform:
         if self._history == 1:
             return None
         buffer = self._buffer
-        if self.added not in self._before:
+        if (before := self._before.get(self.added)) is None:
             everything = buffer._newest(buffer.size)
             after, joined = buffer._follow(everything)
             before = everything.new_full((buffer.size + 1,), -1)  # the spare last entry keeps -1 at -1
@@ -91,6 +91,6 @@ class Uniform:
             self._before[self.added] = before
         chain = [rows]
         for _ in range(self._history - 1):
-            chain.append(self._before[self.added][chain[-1]])
+            chain.append(before[chain[-1]])
         earlier = torch.stack(chain[1:], 1)
         return torch.cat([buffer.states[earlier], buffer.actions[earlier]], 2).where(earlier[..., None] >= 0, torch.nan)

@@ -1,12 +1,12 @@
 """Runs a function of tensors as one CUDA graph launch."""
 
-import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Generator, Tensor
 
+from rlloop._started import collector_paused
 from rlloop.protocols import Function
 
 Recording = tuple[list, tuple[Tensor, ...], Callable[[], None]]  # static inputs, static outputs, and the replay
@@ -44,7 +44,8 @@ class Captured:
         static = [arg.to(self._device, copy=True) if isinstance(arg, Tensor) else arg for arg in args]
         record = self._record_cuda if self._device.type == "cuda" else self._record_plain
         try:
-            with self._undone([arg for arg in args if isinstance(arg, Generator)]), _collector_paused():
+            # Freeing an old graph during a capture is a CUDA error, and graphs sit in reference cycles.
+            with self._undone([arg for arg in args if isinstance(arg, Generator)]), collector_paused():
                 return static, *record(static)
         except Exception as error:  # a capture can fail in any of CUDA's ways
             self._failed(error)
@@ -87,15 +88,3 @@ class Captured:
                 output.copy_(value)
 
         return outputs, replay
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Freeing an old graph during a capture is a CUDA error, and graphs sit in reference cycles."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

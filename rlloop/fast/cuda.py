@@ -16,14 +16,14 @@ from rlloop.models.mlp import MLP
 from rlloop.models.plant import Plant
 from rlloop.models.value import Value
 from rlloop.planners import CEM, ICEM, MPPI, RandomShooting
-from rlloop.protocols import Function, Model, Planner, Rollout
+from rlloop.protocols import Accelerator, Function, Model, Planner, Rollout, Trainer
 from rlloop.support.errors import UserError, first_cause
 
 
-class Trimmed:
+class Trimmed(Accelerator):
     """The trimmed rollout and the written-out gradients, launch by launch."""
 
-    name, fixed_batch, trainer = "cuda_trimmed", False, TapedTrainer
+    name, fixed_batch = "cuda_trimmed", False
 
     def supports(self, model: Model, planner: Planner, functions: bool) -> bool:
         return isinstance(model, Ensemble) and isinstance(model.net, MLP)
@@ -31,12 +31,12 @@ class Trimmed:
     def network(self, reference: MLP) -> MLP:
         return TapedMLP(reference.members, reference.sizes, reference.params, reference.norm)
 
+    def trainer(self, network: TapedMLP, weight_decay: float) -> Trainer:
+        return TapedTrainer(network, weight_decay)
+
     def rollout(self, model: Ensemble, actions: Actions, value: Value | None) -> Rollout:
         """A plant's networks are too small for trimming to pay; it gains from the graph."""
         return (ReferenceRollout if isinstance(model, Plant) else TrimmedRollout)(model, actions, value)
-
-    def compile(self, function: Function, mutated: Iterable[Tensor]) -> Function:
-        return function
 
 
 class Graphed(Trimmed):

@@ -44,6 +44,8 @@ class FusedTrainer(TapedTrainer):
         super().__init__(net, weight_decay)
         padded = net.params.new_zeros(len(net.params) + TILE)  # the kernel writes whole vectors
         self._arrays, self._total, self.grad = net.arrays, padded.numpy(), padded[:-TILE]
+        settings = np.array([*BETAS, EPSILON, weight_decay])
+        self.arrays = net.arrays, (self._total, self.moments.numpy(), self.steps.view(1).numpy(), settings)
 
     def descend(self, rate: Tensor) -> None:
         steps = self.steps.numpy()

@@ -26,7 +26,7 @@ class FusedRollout:
     def __init__(self, model: Ensemble, actions: Actions, value: Value | None = None) -> None:
         assert isinstance(model.net, MLP)
         self._members, self._features = model.members, model.state_size + actions.size
-        self._model = (
+        self.model = (
             model.net.params.numpy(),
             np.array(model.net.sizes, np.int64),
             model.inputs.tensors()["table"].numpy(),
@@ -37,9 +37,9 @@ class FusedRollout:
             LOG_STD_LOW,
             LOG_STD_SPAN,
         )
-        self._prior = self._no_prior = (np.zeros(0, np.float32), np.zeros(1, np.int64))
+        self.prior = self._no_prior = (np.zeros(0, np.float32), np.zeros(1, np.int64))
         if value is not None:
-            self._prior = (value.prior.params.numpy(), np.array(value.prior.sizes, np.int64))
+            self.prior = (value.prior.params.numpy(), np.array(value.prior.sizes, np.int64))
 
     def __call__(self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_prior: bool) -> Trajectories:
         batch, count, horizon, n_action = actions.shape
@@ -52,7 +52,7 @@ class FusedRollout:
             self._members, horizon + 1, n_state + n_action + 3, -(-rows // TILE) * TILE, dtype=torch.float32
         ).numpy()
         arguments = (
-            self._prior if follow_prior else self._no_prior,
+            self.prior if follow_prior else self._no_prior,
             _array(z),
             _array(actions),
             _NO_NOISE if noise is None else _array(noise),
@@ -67,12 +67,12 @@ class FusedRollout:
     def _run(self, *arguments: Any) -> None:
         threads = torch.get_num_threads()
         if threads == 1:
-            unroll(self._model, *arguments, 0, 1)
+            unroll(self.model, *arguments, 0, 1)
             return
         shares = min(threads, getattr(numba.config, "NUMBA_NUM_THREADS", 1))
         before = numba.get_num_threads()
         numba.set_num_threads(shares)
-        unroll_threaded(self._model, *arguments, shares)
+        unroll_threaded(self.model, *arguments, shares)
         numba.set_num_threads(before)
         torch.set_num_threads(threads)  # Numba's OpenMP pool may be torch's too
 
@@ -82,13 +82,11 @@ class FusedPlantRollout(FusedRollout):
 
     def __init__(self, model: Plant, actions: Actions, value: Value | None = None) -> None:
         super().__init__(model, actions, value)
-        weights, spans = model.summary.max(1)
-        views = torch.stack([weights * model.causes[: model.state_size], *[weights] * model.two_views])
-        tensors = (model.centre, model.slopes, model.drift, model.trust.view(1), model.moving, spans, views)
+        tensors = (model.centre, model.slopes, model.drift, model.trust.view(1), model.moving, *model.spans())
         self._plant, self._consulted = (*(x.numpy() for x in tensors), EDGE, model.history), model.consults_network
 
     def _run(self, *arguments: Any) -> None:
-        unroll_plant(self._model, self._plant, *arguments, self._consulted() or len(arguments[3]) > 0)
+        unroll_plant(self.model, self._plant, *arguments, self._consulted() or len(arguments[3]) > 0)
 
 
 def _grid(actions: Actions) -> np.ndarray:

@@ -47,11 +47,14 @@ def _choice(out: Tensor, picks: Tensor, targets: Tensor, weights: Tensor) -> tup
     return weighted * picks, miss.mul_(weighted).mean()
 
 
-def _prior(chosen: Tensor, critics: Any, states: Tensor, taken: Tensor, imitation: float) -> tuple[Tensor, Tensor]:
+def _prior(
+    chosen: Tensor, critics: Any, states: Tensor, taken: Tensor, imitation: float, restraint: float
+) -> tuple[Tensor, Tensor]:
     values, tape = critics.taped(torch.cat([states, chosen[0].clamp(-1, 1)]))
     slope = critics.input_gradient(tape, torch.ones_like(values))[:, len(states) :].sum(0)
     size = slope.abs()
-    return (chosen * size).sub_(slope).addcmul_(chosen - taken, size.mean(), value=imitation), -values.mean()
+    pulls = (chosen * (imitation + restraint)).sub_(taken, alpha=imitation)
+    return (chosen * size).sub_(slope).addcmul_(pulls, size.mean()), -values.mean()
 
 
 SLOPES: dict[Loss, Callable[..., tuple[Tensor, Tensor]]] = {

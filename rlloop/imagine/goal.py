@@ -22,6 +22,10 @@ class Goal:
     def has_functions(self) -> bool:
         return self.reward is not None or self.termination is not None
 
+    @property
+    def steps_forfeited(self) -> float:
+        return self.discount / max(1 - self.discount, 0.01)
+
     def real(self, steps: Steps) -> Steps:
         """Stored windows as they are planned for, with the terminal reward in their rewards."""
         rewards, dones, seen = steps.rewards, steps.dones, (steps.states, steps.actions, steps.next_states)
@@ -37,7 +41,7 @@ class Goal:
     def at_ends(self, rewards: Tensor) -> Tensor:
         """What steps with these rewards are worth if they terminate."""
         if self.forfeit is not None:
-            return rewards.add(self.forfeit(rewards), alpha=self.discount / max(1 - self.discount, 0.01))
+            return rewards.add(self.forfeit(rewards), alpha=self.steps_forfeited)
         return rewards + self.terminal_reward if self.terminal_reward else rewards
 
     def imagined(self, paths: Trajectories, obs: Tensor, actions: Tensor) -> Trajectories:

@@ -67,7 +67,7 @@ class Imagination:
         obs, actions = self.model.decode(paths.states), self.actions.decode(paths.actions)
         inside = self.goal.ends(obs[0], actions[0], obs[0]).maximum(paths.terminated[0])
         stranded = (inside.mean((0, 2)) > 0.5).all(1)
-        if not stranded.any():
+        if not (torch.compiler.is_exporting() or stranded.any()):
             return None
 
         def still_inside(lengths: Tensor) -> Tensor:

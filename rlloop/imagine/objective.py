@@ -9,6 +9,9 @@ from torch import Tensor
 from rlloop.imagine.goal import Goal
 from rlloop.models.value import Value
 from rlloop.protocols import Trajectories
+from rlloop.support.machine import readable
+
+TIE = 1e-3  # the cost of leaving the prior's plan, in standard deviations of the value
 
 
 @dataclass
@@ -42,7 +45,7 @@ class ExpectedReturn:
         horizon, *rows = paths.rewards.shape
         earlier, discounts = self._tables_for(horizon, paths.rewards.device)
         rewards, dead = paths.rewards, None
-        if not rewards.is_cpu or paths.terminated.numpy().any():  # on a CPU, looking costs less than masking
+        if not readable(rewards) or paths.terminated.numpy().any():  # on a CPU, looking costs less than masking
             terminated = paths.terminated.reshape(horizon, -1)
             dead = (earlier @ terminated).bool().view(-1, *rows)
             rewards = torch.where(terminated.bool().view(-1, *rows), self.goal.at_ends(paths.end_rewards), rewards)

@@ -1,5 +1,6 @@
 """Sizes the intervals by the errors of forecasts on rows that the model has not trained on."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +35,7 @@ class Calibration:
         covered = (miss <= outlook.half_widths(forecast)).float().where(counted, torch.nan)
 
         ratios.copy_(torch.cat([(miss / forecast.spread).clamp_max(1e30), ratios])[: len(ratios)])
-        widths = ratios.nanquantile(COVERAGE, 0, interpolation="higher")
+        widths = _quantile(ratios)
         measured = int(widths[:, 0].isfinite().cumprod(0).sum())
         if not measured:
             return {}
@@ -47,3 +48,10 @@ class Calibration:
         return {
             f"model/{name}": float(x.clamp_max(1).where(counted, torch.nan).nanmean()) for name, x in figures.items()
         }
+
+
+def _quantile(ratios: Tensor) -> Tensor:
+    """[N,*] -> [*], without the NaNs. NumPy sorts ten times as fast as torch."""
+    ordered = np.sort(ratios.cpu().numpy(), 0)
+    place = np.ceil(COVERAGE * (np.count_nonzero(~np.isnan(ordered), 0) - 1)).astype(int)
+    return torch.from_numpy(np.take_along_axis(ordered, place[None], 0)[0]).to(ratios.device)

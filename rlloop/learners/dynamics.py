@@ -31,6 +31,7 @@ class DynamicsLearner:
         self._batch_size, self._learning_rate = batch_size, learning_rate
         self._chunk = experience.chunk
         self._trainer = accelerator.trainer(model.net, weight_decay)
+        self._twin = accelerator.steps("dynamics")
         self.step = accelerator.compile(self._step, [model.net.params, *self.tensors().values()])
 
     def tensors(self) -> dict[str, Tensor]:
@@ -82,8 +83,10 @@ class DynamicsLearner:
             if end_rows:
                 rows[..., :end_rows] = ends.draw((len(some), members, end_rows), rng)
             tables = self._table(source.rows(rows.flatten())).unflatten(0, rows.shape).mT.contiguous()
-            for table, rate in zip(tables, some, strict=True):
-                total += self.step(table, rate)[0]
+            if self._twin:
+                total += self._twin(self._trainer, tables, some, self._spikes.loudness if self._spikes else None)
+            else:
+                total += sum(self.step(table, rate)[0].clone() for table, rate in zip(tables, some, strict=True))
         return {"model/loss": float(total) / steps + 0.5 * math.log(2 * math.pi)}
 
     def _read(self, stored: Steps) -> tuple[Steps, Tensor, Tensor]:

@@ -49,17 +49,17 @@ def choice_loss(out: Tensor, picks: Tensor, targets: Tensor, weights: Tensor) ->
 
 
 def prior_loss(
-    chosen: Tensor, critics: Network, states: Tensor, taken: Tensor, imitation: float
+    chosen: Tensor, critics: Network, states: Tensor, taken: Tensor, imitation: float, restraint: float
 ) -> tuple[Tensor, Tensor]:
     """chosen[1,A,M] at states[Z,M], where the planner took taken[A,M]. The figure is minus the critics' mean.
 
     Each column is drawn to the bound that the critics' slope points at, as strongly as the slope is steep. So a step
-    shrinks with the room left, and reverses beyond the bound (Hausknecht and Stone, 2016). `imitation` weighs the
-    pull towards the actions taken against the mean size of the slope.
+    shrinks with the room left, and reverses beyond the bound (Hausknecht and Stone, 2016). Against the slope's mean
+    size, `imitation` weighs a pull towards the actions taken, and `restraint` one towards the middle of the range.
     """
     action = chosen[0].detach().clamp(-1, 1).requires_grad_()
     values = critics(torch.cat([states, action]))
     (slope,) = torch.autograd.grad(values.sum(), action)
     climbing = slope.abs() * (chosen - slope.sign()).square()
-    imitating = imitation * slope.abs().mean() * (chosen - taken).square()
-    return 0.5 * (climbing + imitating).sum(), -values.mean()
+    pulls = slope.abs().mean() * (imitation * (chosen - taken).square() + restraint * chosen.square())
+    return 0.5 * (climbing + pulls).sum(), -values.mean()

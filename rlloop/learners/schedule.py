@@ -1,8 +1,9 @@
 """When the learners run, and on which rows."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from rlloop.learners.calibration import Calibration
 from rlloop.learners.dynamics import DynamicsLearner
 from rlloop.learners.idling import Idling
 from rlloop.protocols import Learner, Metrics, Sampler
+from rlloop.support.machine import computing
 from rlloop.support.seeding import derive_seed
 from rlloop.support.state import nest, restore, snapshot
 
@@ -33,6 +35,7 @@ class Schedule:
     offline_updates: int = 0
     holdout: float = 0.0
     penalty: float = 0.0
+    side_by_side: bool = False  # whether the model learns in a thread of its own; the value must not imagine
     calibration: Calibration | None = None
     idling: Idling | None = None
     rounds: int = field(default=0, init=False)
@@ -102,11 +105,17 @@ class Schedule:
         self.rounds += 1
 
     def _train(self, source: Sampler, model_steps: float, value_steps: float, optimism: float = 0.0) -> Metrics:
+        value, steps = self.value, max(1, round(value_steps))
+        learn_model = partial(torch.no_grad()(self.model.update), source, steps=max(1, round(model_steps)))
+        if value is None:
+            return learn_model(self.rng)
         with torch.no_grad():
-            metrics = self.model.update(source, self.rng, max(1, round(model_steps)))
-            if self.value is not None:
-                metrics |= self.value.update(source, self.rng, max(1, round(value_steps)), optimism)
-        return metrics
+            if not self.side_by_side:
+                return learn_model(self.rng) | value.update(source, self.rng, steps, optimism)
+            rng = Generator(self.rng.device).manual_seed(derive_seed(self.seed, "beside", self.rounds, len(source)))
+            with computing(1), ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+                model = pool.submit(learn_model, rng)
+                return value.update(source, self.rng, steps, optimism) | model.result()
 
     def _tensors(self) -> dict[str, Tensor]:
         parts = {"model": self.model, "value": self.value, "calibration": self.calibration, "idling": self.idling}

@@ -20,7 +20,7 @@ class Trials:
     ) -> None:
         """`share` is the imagined rows' part of the critics' loss."""
         self._value, self._imagination, self._objective = value, imagination, objective
-        self._share, self._pairs, zeros = share, candidates // 2, value.centre.new_zeros
+        self.share, self._pairs, zeros = share, candidates // 2, value.centre.new_zeros
         # A choice must be large enough to overturn the prior's, and the best later choices are the prior's own.
         size, fade = (4.0, 0.0) if isinstance(value, ChoiceValue) else (1.0, _FADE)
         self._fade = size * (fade ** torch.arange(horizon, dtype=torch.float32, device=value.centre.device))[:, None]
@@ -49,7 +49,7 @@ class Trials:
             by_step(tried),
             by_step(returns[..., None]).where(finite, targets.mean()),
         )
-        weights = [torch.full_like(targets, 1 - self._share), finite * (self._share * batch / finite.shape[1])]
+        weights = [torch.full_like(targets, 1 - self.share), finite * (self.share * batch / finite.shape[1])]
         best = tried.gather(1, returns.argmax(1)[:, None, None].expand(-1, 1, tried.shape[2]))
         rows = [torch.cat(pair, 1) for pair in zip(real, imagined, strict=True)]
         return rows, torch.cat(weights, 1), [by_step(starts[:, None]), by_step(best)]
@@ -61,6 +61,7 @@ class Trials:
         paths = self._imagination.unroll(z, offsets, rng, follow_prior=True)
         returns = self._objective.returns(paths, optimism).nan_to_num(-math.inf, -math.inf, -math.inf)
 
+        returns[:, 0] = returns[:, 0].lerp(returns.amax(1), float(os.environ.get("K_BEST", 0)))
         last = slice(len(z) - kept, None)
         ends, alive = paths.states[-1, 0, last, 0, -1], paths.terminated[:, 0, last, 0, -1].sum(0) == 0
         self._onward[:kept] = ends.nan_to_num()

@@ -1,5 +1,7 @@
 """Trains the critics on real steps and on a share of imagined ones, and the prior on the critics."""
 
+import os
+
 import torch
 from torch import Generator, Tensor
 
@@ -13,7 +15,11 @@ from rlloop.protocols import Accelerator, Metrics, Sampler, Steps
 from rlloop.support.state import nest
 
 _GROUP = 5  # gradient steps whose targets are worked out at once; the slow critics barely move in that time
-_FOLLOW = 0.01  # how far the slow critics move towards the critics for each step
+# How far the slow critics move towards the critics for each step. Choices have shorter windows, so they need more.
+_FOLLOW, _FOLLOW_CHOICES = 0.01, 0.04
+_WIDENING = (
+    0.5  # of a choice's regret, taken off its target, so that small gaps outlast errors (Bellemare et al., 2016)
+)
 
 
 class ValueLearner:
@@ -26,12 +32,16 @@ class ValueLearner:
         batch_size: int,
         horizon: int,
         learning_rate: float,
-        imitation: float,
+        pulls: tuple[float, float],
         trials: Trials | None = None,
     ) -> None:
+        """`pulls` are those on the prior, as in `prior_loss`."""
         self._value, self._experience, self._discount, self._trials = value, experience, discount, trials
         self._batch_size, self._horizon, self._learning_rate = batch_size, horizon, learning_rate
-        self._imitation = imitation
+        self._follow, self._pulls = _FOLLOW_CHOICES if isinstance(value, ChoiceValue) else _FOLLOW, pulls
+        if trials:  # imagined returns end in the critics themselves, and stale targets would hold them back
+            self._follow += trials.share * (1 - self._follow)
+        self._twin = accelerator.steps("value")
         self._slow = value.critics.copy()
         self._critics, self._prior = (accelerator.trainer(net, 1e-2) for net in (value.critics, value.prior))
         self.step = accelerator.compile(self._step, [*value.tensors().values(), *self.tensors().values()])
@@ -42,7 +52,14 @@ class ValueLearner:
 
     def update(self, source: Sampler, rng: Generator, steps: int, optimism: float = 0.0) -> Metrics:
         rates = falling_rates(self._learning_rate, steps, self._slow.params.device)
-        batches = self._experience.windows(source, rates, self._batch_size, self._horizon, rng, _GROUP)
+        batches = self._experience.windows(
+            source,
+            rates,
+            self._batch_size,
+            self._horizon,
+            rng,
+            int(os.environ.get("K_G", 1)) if self._trials else _GROUP,
+        )
         losses = [self.step(some, rng, optimism, *windows)[0].clone() for windows, some in batches]
         return dict(zip(("value/loss", "value/prior_loss"), torch.stack(losses).mean(0).tolist(), strict=True))
 
@@ -61,12 +78,12 @@ class ValueLearner:
         size, parts = z.shape[2], [value.normalise(z), points, (targets - value.centre) / value.scale, weights]
         tables = torch.cat(parts, 2).mT.contiguous()
         lessons = torch.cat([value.normalise(shown[0]), shown[1]], 2).mT if self._trials else tables[:, :-2]
-        for table, lesson, rate in zip(tables, lessons, rates, strict=True):
-            losses = self._descend(table[:-2], table[-2], table[-1], lesson[:size], lesson[size:], rate)
-        self._slow.params.lerp_(
-            value.critics.params, 1 - (1 - _FOLLOW * K("TAU", 4 if isinstance(value, ChoiceValue) else 1)) ** count
-        )
-        return (torch.stack(losses),)
+        if self._twin:
+            losses = self._twin(self._critics, self._prior, tables, lessons, rates, value.actions.groups, *self._pulls)
+        for table, lesson, rate in () if self._twin else zip(tables, lessons, rates, strict=True):
+            losses = torch.stack(self._descend(table[:-2], table[-2], table[-1], lesson[:size], lesson[size:], rate))
+        self._slow.params.lerp_(value.critics.params, 1 - (1 - self._follow) ** count)
+        return (losses,)
 
     def _targets(self, real: Steps, rng: Generator) -> Tensor:
         """M windows -> [M,1]: their rewards, and then the slow critics' value."""
@@ -75,7 +92,7 @@ class ValueLearner:
         later = self._value(last, self._slow, rng)[:, None, None].expand_as(real.rewards)
         targets = window_targets(real.rewards, later, real.dones, real.mask, self._discount)
         if isinstance(self._value, ChoiceValue):
-            targets -= K("AL", 0.5) * self._value.regret(real.states[:, 0], real.actions[:, 0], self._slow)[:, None]
+            targets -= _WIDENING * self._value.regret(real.states[:, 0], real.actions[:, 0], self._slow)[:, None]
         return targets
 
     def _descend(
@@ -87,14 +104,7 @@ class ValueLearner:
             figure = self._critics.step(critic_loss, pairs, targets, weights, rate=rate)
             return [
                 figure,
-                self._prior.step(prior_loss, states, value.critics, states, taken, self._imitation, rate=rate),
+                self._prior.step(prior_loss, states, value.critics, states, taken, *self._pulls, rate=rate),
             ]
         figure = self._critics.step(choice_loss, pairs[:size], value.picks(pairs[size:]), targets, weights, rate=rate)
         return [figure, self._prior.step(squared_loss, states, value.greedy(value.critics(states)), rate=rate)]
-
-
-import os
-
-
-def K(n, d=0.0):
-    return float(os.environ.get("K_" + n, d))

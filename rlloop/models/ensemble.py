@@ -95,8 +95,13 @@ class Ensemble(FullyObserved):
 
         Otherwise, wherever steps cost, an agent that has not yet done well would crash on purpose.
         """
+        threshold, cost = self.penalty()
+        return (end_rewards < threshold) * cost
+
+    def penalty(self) -> tuple[Tensor, Tensor]:
+        """The reward below which an end is plainly a penalty, and the usual step's reward if that is a cost."""
         mean, std = (x[self.heads.reward] for x in (self.targets.mean, self.targets.std))
-        return (end_rewards < mean - 3 * std - 0.1 * mean.abs()) * mean.clamp_max(0)
+        return mean - 3 * std - 0.1 * mean.abs(), mean.clamp_max(0)
 
     def disagreement(self, states: Tensor) -> Tensor:
         """states[H+1,E,*,Z] -> [H,E,*]: how far each member's step is from the mean one, in reward units."""

@@ -13,7 +13,7 @@ from rlloop.protocols import Prediction
 
 CALIBRATED = 128  # steps ahead for which errors are kept
 EDGE = 3.0  # standard deviations from the data's mean, past which the network sees nothing new
-_OBSERVER = 0.02  # the share of each one-step error that joins the estimate of an unmeasured load
+OBSERVER = 0.02  # the share of each one-step error that joins the estimate of an unmeasured load
 
 
 class Layout(NamedTuple):
@@ -85,7 +85,7 @@ class Plant(Ensemble):
         point = self._actions.encode(previous_action.nan_to_num())
         expected = self.step(*(x.expand(self.members, -1, -1) for x in (carry, point))).state.mean(0)
         seen, *past, load = expected.split(self.layout.sizes, -1)
-        moved = torch.cat([obs, *past, load + _OBSERVER * self.moving * (obs - seen)], -1)
+        moved = torch.cat([obs, *past, load + OBSERVER * self.moving * (obs - seen)], -1)
         z = torch.where(first[:, None], self._at_rest(obs, previous_action), moved)
         return z, z
 
@@ -124,6 +124,11 @@ class Plant(Ensemble):
             learned = self._learned(z, action, noise)
         older = [torch.cat(pair, -1)[..., : pair[1].shape[-1]] for pair in ((obs, readings), (action, actions))]
         return learned._replace(state=torch.cat([obs + (change + learned.state) * self.moving, *older, load], -1))
+
+    def spans(self) -> tuple[Tensor, Tensor]:
+        """`views`, column by column of a normalised state: its span[Z], and its weight there in each view, [V,Z]."""
+        weights, spans = self.summary.max(1)
+        return spans, torch.stack([weights * self.causes[: self.state_size], *[weights] * self.two_views])
 
     def consults_network(self) -> bool:
         """The network is most of the cost, and often has no say."""

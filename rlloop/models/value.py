@@ -10,6 +10,7 @@ from rlloop.envs.actions import Actions
 from rlloop.models.ensemble import Ensemble
 from rlloop.models.mlp import MLP
 
+_TEMPERATURE = 0.05  # of choices made with no search, in standard deviations of the value
 _SMOOTHING = 0.1  # noise on a target's action, so that a narrow false peak is not believed
 
 
@@ -29,8 +30,8 @@ class Value:
         pessimism: float = 1.0,
         norm: bool = False,
     ) -> None:
-        self.normalise, self._actions, size = model.normalise, actions, model.state_size
-        self._pessimism, self._can_end = pessimism, model.can_end
+        self.normalise, self.actions, size = model.normalise, actions, model.state_size
+        self.pessimism, self._can_end = pessimism, model.can_end
         sizes = [size, *hidden, 1 + actions.size] if actions.groups else [size + actions.size, *hidden, 1]
         self.critics = twin(MLP.random(2, sizes, model.device, rng, norm))
         self.prior = twin(MLP.random(1, [size, *hidden, actions.size], model.device, rng))
@@ -56,8 +57,8 @@ class Value:
         The planner seeks out overestimates. Once episodes can end, those are costly, and the lower one always counts.
         """
         output = torch.minimum(*outputs[:, 0])
-        if self._pessimism < 1:
-            output = outputs[:, 0].mean(0).lerp(output, self._can_end.clamp_min(self._pessimism))
+        if self.pessimism < 1:
+            output = outputs[:, 0].mean(0).lerp(output, self._can_end.clamp_min(self.pessimism))
         value = torch.addcmul(self.centre, output, self.scale)
         return value.clamp(self.low, self.high).where(self.low <= self.high, 0.0)
 
@@ -107,12 +108,12 @@ class ChoiceValue(Value):
     """
 
     def choose(self, z: Tensor, rng: Generator, optimism: float) -> Tensor:
-        """With `optimism`, choices whose values differ by about that many hundredths of the scale are all tried."""
+        """With `optimism`, choices whose values are nearly equal are all tried."""
         advantages = self.critics(self.normalise(z).T)[:, 1:].mean(0).T
         if optimism > 0:
             luck = z.new_empty(advantages.shape).exponential_(generator=rng).log_()
-            advantages = advantages.sub(luck, alpha=0.01 * optimism)
-        return self._actions.snap(advantages)
+            advantages = advantages.sub(luck, alpha=_TEMPERATURE * optimism)
+        return self.actions.snap(advantages)
 
     def regret(self, z: Tensor, points: Tensor, critics: MLP) -> Tensor:
         """z[M,Z], points[M,A] -> [M]: how much less these choices are worth than the best."""
@@ -121,7 +122,7 @@ class ChoiceValue(Value):
 
     def greedy(self, outputs: Tensor) -> Tensor:
         """Critics' outputs[2,1+A,M] -> the best points[A,M]"""
-        return self._actions.snap(outputs[:, 1:].detach().sum(0).T).T
+        return self.actions.snap(outputs[:, 1:].detach().sum(0).T).T
 
     def picks(self, points: Tensor) -> Tensor:
         """points[A,M] -> [1+A,M], 0 or 1: the outputs whose sum is their value."""

@@ -6,6 +6,7 @@ import torch
 from torch import Generator, Tensor
 
 from rlloop.support.errors import UserError
+from rlloop.support.machine import readable
 
 
 class Noise:
@@ -96,7 +97,7 @@ def refit(
 
     The mean is weighted by weights[K,1,1]. The deviation is not, so that the search does not narrow at once.
     """
-    if returns.is_cpu and returns.numpy().min() > -math.inf:  # the usual case, in half the operations
+    if readable(returns) and returns.numpy().min() > -math.inf:  # the usual case, in half the operations
         centre = (elites * weights).sum(1, keepdim=True)
         spread = torch.linalg.vector_norm(elites - centre, dim=1, keepdim=True).mul_(weights.shape[0] ** -0.5)
     else:

@@ -4,10 +4,7 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
-
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
+from typing import Any
 
 from rlloop.run.files import writing
 
@@ -17,6 +14,10 @@ PATTERN = "events.out.tfevents.*"
 class Events:
     def __init__(self, folder: Path, purge: bool = False) -> None:
         """With `purge`, a TensorBoard that is watching forgets the folder's earlier events."""
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # slow, and a controller needs none of it
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._event = Event
         self.path = folder / PATTERN.replace("*", f"{int(time.time())}.rlloop.{os.getpid()}.{time.time_ns()}")
         with writing(self.path):
             self._file = self.path.open("xb")
@@ -25,14 +26,18 @@ class Events:
         if purge:
             self._add(Event(wall_time=time.time(), step=0, session_log=SessionLog(status=SessionLog.START)))
 
-    def add(self, summary: Summary, step: int = 0, when: float | None = None) -> None:
-        self._add(Event(wall_time=when or time.time(), step=step, summary=summary))
+    @property
+    def size(self) -> int:
+        return self._file.tell()
+
+    def add(self, summary: Any, step: int = 0, when: float | None = None) -> None:
+        self._add(self._event(wall_time=when or time.time(), step=step, summary=summary))
 
     def close(self) -> None:
         with suppress(OSError):  # only what `add` has already reported is left to write
             self._file.close()
 
-    def _add(self, event: Event) -> None:
+    def _add(self, event: Any) -> None:
         with writing(self.path):
             self._records.write(event.SerializeToString())
             self._file.flush()

@@ -5,11 +5,9 @@ import math
 import os
 import time
 import warnings
+import zlib
 from pathlib import Path
 from typing import Any
-
-from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard.summary import hparams
 
 from rlloop.protocols import Metrics
 from rlloop.run.events import PATTERN, Events
@@ -17,20 +15,28 @@ from rlloop.run.files import keep_copy, replacing, writing
 from rlloop.support.errors import UserError
 
 NAME = "metrics.jsonl"
-Record = dict[str, Any]
+Record = Mark = dict[str, Any]
 
 
 class Logs:
-    def __init__(self, folder: Path, step: int, saved_bytes: int, settings: dict[str, Any]) -> None:
-        """Goes on from a checkpoint at `step`, when the file held `saved_bytes`."""
-        self._path = folder / NAME
+    def __init__(self, folder: Path, step: int, saved_bytes: int, mark: Mark | None, settings: dict[str, Any]) -> None:
+        """Goes on from a checkpoint at `step`, when the file held `saved_bytes`, and `sync` gave `mark`."""
+        from tensorboard.compat.proto.summary_pb2 import Summary  # slow to import, and a controller needs none of it
+        from torch.utils.tensorboard.summary import hparams
+
+        self._path, self._summary, records = folder / NAME, Summary, []
         with writing(self._path):
-            records = _rewind(self._path, step, saved_bytes)
-            self._file = self._path.open("ab", buffering=0)
-            # Rewritten from the metrics, so that events lost or left over by a kill cannot make the two differ.
-            for events in filter(_is_ours, folder.glob(PATTERN)):
-                events.unlink()
-        self._board = Events(folder, purge=True)
+            data = self._path.read_bytes() if self._path.exists() else b""
+            self._earlier = {events.name: events.stat().st_size for events in folder.glob(PATTERN) if _is_ours(events)}
+            # As the run left them, they go on. Otherwise the events are rewritten from the metrics, so that events
+            # lost or left over by a kill cannot make the two differ.
+            whole = len(data) == saved_bytes and mark == {"checksum": zlib.crc32(data), "events": self._earlier}
+            if not whole:
+                records, data = _rewind(self._path, data, step, saved_bytes)
+                while self._earlier:
+                    (folder / self._earlier.popitem()[0]).unlink()
+            self._file, self._checksum = self._path.open("ab", buffering=0), zlib.crc32(data)
+        self._board = Events(folder, purge=not whole)
         plain = {key: v if isinstance(v, int | float | str) else str(v) for key, v in settings.items()}
         for summary in hparams(plain, {"eval/return": 0})[:2]:
             self._board.add(summary)
@@ -40,16 +46,18 @@ class Logs:
     def write(self, step: int, metrics: Metrics) -> None:
         record = {"step": step, "time": time.time()} | {k: v if math.isfinite(v) else None for k, v in metrics.items()}
         line = json.dumps(record).encode() + b"\n"
+        self._checksum = zlib.crc32(line, self._checksum)
         with writing(self._path):
             while line:
                 line = line[self._file.write(line) :]
         self._show(record)
 
-    def sync(self) -> int:
-        """Put the metrics on disk; give their length."""
+    def sync(self) -> tuple[int, Mark]:
+        """Put the metrics on disk; give their length, and what tells whether they or the events change."""
         with writing(self._path):
             os.fsync(self._file.fileno())
-            return os.fstat(self._file.fileno()).st_size
+            events = self._earlier | {self._board.path.name: self._board.size}
+            return os.fstat(self._file.fileno()).st_size, {"checksum": self._checksum, "events": events}
 
     def close(self) -> None:
         self._file.close()
@@ -57,8 +65,8 @@ class Logs:
 
     def _show(self, record: Record) -> None:
         numbers = {name: v for name, v in record.items() if "/" in name and isinstance(v, int | float)}
-        values = [Summary.Value(tag=name, simple_value=number) for name, number in numbers.items()]
-        self._board.add(Summary(value=values), record["step"], record["time"])
+        values = [self._summary.Value(tag=name, simple_value=number) for name, number in numbers.items()]
+        self._board.add(self._summary(value=values), record["step"], record["time"])
 
 
 def read(folder: Path) -> list[Record]:
@@ -69,9 +77,8 @@ def read(folder: Path) -> list[Record]:
         raise UserError(f"{folder / NAME} is missing or damaged ({error})") from error
 
 
-def _rewind(path: Path, step: int, saved_bytes: int) -> list[Record]:
+def _rewind(path: Path, data: bytes, step: int, saved_bytes: int) -> tuple[list[Record], bytes]:
     """Leaves the lines up to the checkpoint, since later ones will happen again. It first copies the file."""
-    data = path.read_bytes() if path.exists() else b""
     before, after = data[:saved_bytes].split(b"\n"), data[saved_bytes:].split(b"\n")[:-1]
     untouched = (
         len(data) >= saved_bytes
@@ -89,7 +96,7 @@ def _rewind(path: Path, step: int, saved_bytes: int) -> list[Record]:
             file.write(text)
     if not untouched:
         warnings.warn(f"{path} was changed after it was saved, and goes on from {len(kept)} lines{note}", stacklevel=2)
-    return [record for _, record in kept]
+    return [record for _, record in kept], text
 
 
 def _parse(line: bytes) -> Record | None:

@@ -27,6 +27,7 @@ MAY_CHANGE = (
     "buffer.device",
     "backend",
     "threads",
+    "env.parallel",
     "planner.deadline_ms",
     "explore.policy",
     "eval",
@@ -41,6 +42,7 @@ class EnvConfig:
     kwargs: dict[str, Any]
     wrappers: list[dict[str, Any]]
     action_repeat: Positive
+    parallel: bool
     action_low: list[float] | None
     action_high: list[float] | None
 
@@ -88,6 +90,7 @@ class ValueConfig:
     candidates: Annotated[int, Range(2)]
     imagined: Share
     imitation: Weight
+    restraint: Weight
     real_weight: Share
     pessimism: Share
     updates: Annotated[float, Range(0, 10_000)]

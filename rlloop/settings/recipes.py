@@ -38,6 +38,8 @@ PLAIN: dict[str, Any] = {
     "value.horizon": 5,
     "value.imagined": 0.9,
     "value.imitation": 0.5,
+    "value.learning_rate": 2e-3,
+    "value.restraint": 0.0,
     "value.updates": 0.5,
     "value.pessimism": 1.0,
     "explore.warmup": 200,
@@ -94,6 +96,9 @@ def leading_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
         "explore.noise": 0.2,
         "eval.every": 10_000,
     }
+    if sizes.actions > _FEW_ACTIONS and action_repeat == 1:  # each action then does little, beside the critics' errors
+        recipe |= {"value.imitation": 3.0, "value.restraint": 1.5, "value.horizon": 20, "value.learning_rate": 1e-3}
+        recipe |= {"planner.horizon": 3, "planner.init_std": 0.4, "explore.noise": 0.1, "explore.correlation": 0.0}
     if not sizes.actions:  # a choice has no near neighbours, so the search must be wide and the noise large
         recipe |= {"planner.init_std": 2.0, "explore.noise": 0.8, "explore.episodes": 0, "value.horizon": 3}
     if sizes.categorical:  # a Gaussian's mean lies between states, where no value was learned

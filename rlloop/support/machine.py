@@ -52,6 +52,11 @@ def computing(threads: int) -> Iterator[None]:
         yield
 
 
+def readable(tensor: torch.Tensor) -> bool:
+    """Whether code may look at its values to save work: not on a GPU, which would have to wait, nor in a trace."""
+    return tensor.is_cpu and not torch.compiler.is_exporting()
+
+
 def check_memory(needed: float, device: torch.device, what: str, fix: str) -> None:
     total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else _host_memory()
     if needed > total:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +9,16 @@ from rlloop import ReplayBuffer, UserError
 from rlloop.acting.collector import Collector
 from rlloop.acting.recorder import Recorder
 from rlloop.envs.flat import FlatEnv
+from rlloop.envs.vector import Envs
+
+
+def together(*envs, repeat=1):
+    return Envs([partial(FlatEnv, env, "Counting", repeat) for env in envs], "Counting", False, False)
 
 
 def collector_on(*envs, repeat=1):
     buffer = ReplayBuffer(500, 2, 1)
-    return Collector([FlatEnv(env, "Counting", repeat) for env in envs], Recorder(buffer, len(envs)), 0), buffer
+    return Collector(together(*envs, repeat=repeat), Recorder(buffer, len(envs)), 0), buffer
 
 
 def collect(collector, decisions):
@@ -58,7 +65,7 @@ def test_a_non_finite_number_never_enters_the_buffer(bad):
 def test_an_env_that_does_not_replay_starts_a_marked_episode():
     collector, buffer = collector_on(Counting(5))
     collect(collector, 7)  # its episode count is state that no seed restores
-    again = Collector([FlatEnv(Counting(5), "Counting")], collector._recorder, 0)
+    again = Collector(together(Counting(5)), collector._recorder, 0)
     with pytest.warns(UserWarning, match="did not replay"):
         again.replay(collector.state_dict())
     assert buffer.truncated[6] and not buffer.dones.any()

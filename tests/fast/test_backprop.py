@@ -33,7 +33,7 @@ def problem(backend, loss, seed):
         flags = torch.rand(members, 1, rows).round(), torch.rand(members, 5, rows).round()
         n_out, given = 11, (torch.randn(members, 5, rows), *flags, loudness)
     elif loss is losses.prior_loss:
-        members, given = 1, (network(backend, seed + 1, 2, size + 3, 1), inputs, torch.rand(3, rows), 0.7)
+        members, given = 1, (network(backend, seed + 1, 2, size + 3, 1), inputs, torch.rand(3, rows), 0.7, 0.2)
     elif loss is losses.critic_loss:
         n_out, given = 1, (2 * torch.randn(rows), torch.rand(rows))
     elif loss is losses.choice_loss:

@@ -146,7 +146,7 @@ def test_no_batched_product_has_an_inner_size_of_one(backend):
     states, pairs = (torch.zeros(n, 8, device=META) for n in (1, 2))
     with Watch():
         learner._critics.differentiate(losses.critic_loss, pairs, states[0], states[0])
-        learner._prior.differentiate(losses.prior_loss, states, critics, states, states, 0.5)
+        learner._prior.differentiate(losses.prior_loss, states, critics, states, states, 0.5, 0.0)
         parts.agent.objective(
             parts.agent.imagination.unroll(states.T, torch.zeros(8, 2, 2, 1, device=META), None, True)
         )

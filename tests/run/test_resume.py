@@ -149,3 +149,22 @@ def test_a_checkpoint_that_names_cuda_trains_on_a_cpu(tmp_path):
     assert rlloop.load("run").act([0, 0]).shape == (2,)
     call(train, "resume=run", "device=cpu", "steps=80")
     assert logged("run")[-1][0] == 80
+
+
+def test_a_clean_resume_leaves_the_old_events_alone(monkeypatch):
+    call(train, *POINT, "steps=30", "hydra.run.dir=run")
+    (events,) = Path("run").glob("events.*")
+    before = events.read_bytes()
+    monkeypatch.setattr(logs, "_parse", None)
+    call(train, "resume=run", "steps=45")
+    call(train, "resume=run", "steps=60")
+    board = EventAccumulator("run").Reload()
+    assert events.read_bytes() == before and [e.step for e in board.Scalars("model/loss")] == [10, 20, 30, 40, 50, 60]
+
+
+def test_with_two_threads_a_resume_is_exact_too():
+    settings = [*POINT, "value.kind=action", "threads=2"]
+    call(train, *settings, "hydra.run.dir=whole")
+    call(train, *settings, "steps=33", "hydra.run.dir=parts")
+    call(train, "resume=parts", "steps=60")
+    assert training_state("parts") == training_state("whole")

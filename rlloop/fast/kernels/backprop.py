@@ -25,11 +25,11 @@ from rlloop.fast.kernels.simd import (
 
 Array = np.ndarray
 _SHUFFLES = TILE.bit_length() - 1  # perfect shuffles of its rows that transpose a square
-_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
+OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
 
 
 @njit(forceinline=True)
-def _read(table: Array, first: int, tile: Array) -> None:
+def read(table: Array, first: int, tile: Array) -> None:
     """Columns `first` onward of table[F,M] -> tile[F,TILE], with zeros past the last."""
     lanes = min(TILE, table.shape[1] - first)
     if lanes < TILE:
@@ -40,16 +40,16 @@ def _read(table: Array, first: int, tile: Array) -> None:
             tile[i * np.uint64(TILE) + lane] = table[i, np.uint64(first) + lane]
 
 
-@njit("f4[::1](f4[::1], i8[::1], b1, f4[:, :, :], f4[:, :, ::1], b1)", **_OPTIONS)
+@njit("f4[::1](f4[::1], i8[::1], b1, f4[:, :, :], f4[:, :, ::1], b1)", **OPTIONS)
 def forward(params: Array, sizes: Array, norm: bool, x: Array, out: Array, keep: bool) -> Array:
-    """x[E,in,M] -> out[E,out,M rounded up to whole tiles]. Gives the tape, which is whole only with `keep`."""
+    """x[E or 1,in,M] -> out[E,out,M rounded up to whole tiles]. Gives the tape, which is whole only with `keep`."""
     members, n_last, stride = out.shape
     tiles, page = stride // TILE, sizes[0] + 2 * sizes[1:-1].sum() + len(sizes) - 2
     tape = scratch(page * (members * tiles if keep else 1))
     for job in range(members * tiles):
         member, first = job // tiles, job % tiles * TILE
         inputs, offset = tape[keep * job * page * TILE :], 0
-        _read(x[member], first, inputs)
+        read(x[member % len(x)], first, inputs)
         for layer in range(len(sizes) - 1):
             n_in, n_out, last = sizes[layer], sizes[layer + 1], layer == len(sizes) - 2
             weight, bias = offset + member * n_out * n_in, offset + members * n_out * n_in + member * n_out
@@ -113,7 +113,7 @@ def _add_gradients(
         store(total, bias + o, sums)
 
 
-@njit("void(f4[::1], i8[::1], b1, f4[::1], f4[:, :, :], f4[::1], f4[:, :, ::1])", **_OPTIONS)
+@njit("void(f4[::1], i8[::1], b1, f4[::1], f4[:, :, :], f4[::1], f4[:, :, ::1])", **OPTIONS)
 def backward(params: Array, sizes: Array, norm: bool, tape: Array, top: Array, total: Array, bottom: Array) -> None:
     """From the gradient at the output, top[E,out,M], fill whichever is not empty.
 
@@ -125,7 +125,7 @@ def backward(params: Array, sizes: Array, norm: bool, tape: Array, top: Array, t
     total[:] = 0
     for job in range(members * tiles):
         member, first = job // tiles, job % tiles * TILE
-        _read(top[member], first, grad)
+        read(top[member], first, grad)
         offset, at = len(params), (job + 1) * page
         for layer in range(len(sizes) - 2, -1, -1):
             n_in, n_out = sizes[layer], sizes[layer + 1]
@@ -158,7 +158,7 @@ def backward(params: Array, sizes: Array, norm: bool, tape: Array, top: Array, t
                     store(grad, i * TILE, fma(along, load(tape, at + (i + 1) * TILE), load(grad, i * TILE)) * factor)
 
 
-@njit("void(f4[::1], f4[::1], f4[:, ::1], f8, f8, f8, f4, f4, f4)", fastmath=True, **_OPTIONS)
+@njit("void(f4[::1], f4[::1], f4[:, ::1], f8, f8, f8, f4, f4, f4)", fastmath=True, **OPTIONS)
 def adamw(
     params: Array,
     grad: Array,

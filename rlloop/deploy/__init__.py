@@ -1,0 +1,1 @@
+"""A whole controller, as a file for ONNX Runtime or as C."""

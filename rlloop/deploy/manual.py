@@ -1,0 +1,102 @@
+"""What an exported folder says of itself."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlloop.deploy.portable import Portable
+from rlloop.envs.actions import BoxActions
+from rlloop.envs.spaces import bounds
+
+_USE = {
+    "c": """Compile `controller.c` with your program, without `-ffast-math`, and link with `-lm`.
+`controller.h` declares `{prefix}_act`. If a reading is not finite, it gives 1 and the previous action.
+
+    cc -O3 -march=native controller.c examples/selftest.c -lm -o selftest && ./selftest""",
+    "onnx": """`controller.onnx` takes `obs`, `previous_action` and `state`, and gives `action` and `next_state`.
+If a reading is not finite, it gives the previous action, and the state as it was.
+
+    python examples/selftest.py""",
+}
+_PAGE = """# A controller from rlloop
+
+{use}
+
+Run that self-test on the machine that the controller will run on. {memory}
+
+Call it {when}. All arrays are float32. The state has {state} floats: start each episode with zeros, and
+keep it from call to call. `previous_action` is what was really applied; NaN stands for the last action given, or at the
+start, for unknown.
+
+## Signals, in order
+
+They are in the units of the env or log that it learned from: all scaling is inside. `seen` is the range of the training
+data, outside which it is guessing. A discrete reading is one-hot, and a discrete action is its value in the env.
+`controller.json` has the same, and the settings.
+
+{signals}
+
+## Example
+
+{example}
+"""
+
+
+def write_manual(portable: Portable, folder: Path, kind: str, prefix: str, memory: str) -> None:
+    """Users' names appear only as JSON strings, and never in code."""
+    config, seconds = portable.parts.config, portable.sample_time
+    signals = {"observations": list(_observations(portable)), "actions": list(_actions(portable))}
+    facts = {"state_size": sum(portable.sizes), "sample_time": seconds, "action_repeat": config.env.action_repeat}
+    settings = {key: config.plain()[key] for key in ("move_cost", "limits", "planner")}
+    (folder / "controller.json").write_text(json.dumps(signals | facts | settings, indent=2) + "\n")
+    rows = [
+        f"    {side}[{i}] {json.dumps(row, ensure_ascii=False)}"
+        for side, listed in zip(("obs", "action"), signals.values(), strict=True)
+        for i, row in enumerate(listed)
+    ]
+    example = next((folder / "examples").glob("example.*")).read_text()
+    page = _PAGE.format(
+        use=_USE[kind].format(prefix=prefix),
+        memory=memory,
+        when=f"every {seconds:g} seconds" if seconds else f"every {config.env.action_repeat} step(s) of the env",
+        state=sum(portable.sizes),
+        signals="\n".join(rows),
+        example="".join(f"    {line}" if line.strip() else line for line in example.splitlines(keepends=True)),
+    )
+    (folder / "README.md").write_text(page, encoding="utf-8")
+
+
+def _observations(portable: Portable) -> Iterator[dict[str, Any]]:
+    parts = portable.parts
+    assert parts.outlook is not None
+    names = parts.config.signals.observed if parts.config.from_table else _names(parts.observation_space, "observation")
+    for name, declared, seen in zip(names, bounds(parts.observation_space).T, parts.outlook.range.T, strict=False):
+        yield {"name": name, "bounds": _pair(declared), "seen": _pair(seen.numpy())}
+
+
+def _actions(portable: Portable) -> Iterator[dict[str, Any]]:
+    actions, config = portable.parts.actions, portable.parts.config
+    low = actions.low.numpy() if isinstance(actions, BoxActions) else portable.neutral.numpy()
+    high = actions.high.numpy() if isinstance(actions, BoxActions) else low + actions.groups - 1
+    for i, declared in enumerate(zip(low, high, strict=True)):
+        yield {
+            "name": str(config.signals.actions[i]) if config.from_table else f"action {i}",
+            "bounds": _pair(declared),
+        }
+
+
+def _names(space: spaces.Space, name: str) -> list[str]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        return [found for key, part in parts for found in _names(part, f"{name}.{key}")]
+    if isinstance(space, spaces.Discrete):
+        return [f"{name} is {space.start + i}" for i in range(space.n)]
+    return [f"{name} {i}" for i in range(spaces.flatdim(space))]
+
+
+def _pair(numbers: Any) -> list[float | None]:
+    return [float(f"{x:.6g}") if np.isfinite(x) else None for x in numbers]

@@ -1,0 +1,536 @@
+/* rlloop's decision in C99: remember, search with CEM on the learned model, act. weights.h has all sizes and numbers.
+ *
+ * A "tile" holds LANES candidates side by side, as x[row * LANES + lane], so that a compiler can vectorise the lanes.
+ * A "point" is an action on the planner's scale, [-1, 1]; a choice among n takes n columns, and the largest wins.
+ */
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "controller.h"
+#include "weights.h"
+
+#ifdef __FAST_MATH__
+#error "-ffast-math removes the checks for NaN"
+#endif
+#if defined(__AVX512F__) && defined(__GNUC__) && !defined(__clang__)
+#pragma GCC target("prefer-vector-width=512")
+#endif
+#ifdef FP_FAST_FMAF
+#define FMA(a, b, c) fmaf(a, b, c)
+#else
+#define FMA(a, b, c) ((a) * (b) + (c))
+#endif
+
+#define EACH(i, n) for (int i = 0; i < (n); i++)
+#define LANE for (int l = 0; l < LANES; l++)
+#define AT(x, row) (x)[(row) * LANES + l]
+#define ATLEAST1(n) ((n) > 0 ? (n) : 1)
+#define LENGTH (STEPS * COLUMNS) /* of a candidate */
+
+static float clamp(float x, float low, float high) {
+    x = x < low ? low : x;
+    return x > high ? high : x;
+}
+
+/* ---- Random numbers: each decision walks through one table, from its own start and with its own stride. ---- */
+
+typedef struct { uint32_t start, stride, used; } Luck;
+
+static uint32_t reserve(Luck *luck, uint32_t count) {
+    uint32_t first = luck->used;
+    luck->used = (first + count) % DRAWS;
+    return first;
+}
+
+static float normal(const Luck *luck, uint32_t place) { return TABLE[(luck->start + place % DRAWS * luck->stride) % DRAWS]; }
+
+static float uniform(const Luck *luck, uint32_t place) {
+    float x = 64 * normal(luck, place);
+    return x - floorf(x);
+}
+
+/* ---- Networks ---- */
+
+/* e to the x, within 5e-6: a whole power of two times a polynomial. Unlike expf, it vectorises. */
+static inline float exponential(float x) {
+    uint32_t bits, size;
+    memcpy(&bits, &x, sizeof bits); /* to [-40, 40] by its bits, since comparing floats would stop the vectoriser */
+    size = bits & 0x7FFFFFFFu;
+    bits = (bits & 0x80000000u) | (size < 0x42200000u ? size : 0x42200000u);
+    memcpy(&x, &bits, sizeof x);
+    float scaled = x * 1.44269504f, shifted = scaled + 12583039.0f, power;
+    memcpy(&bits, &shifted, sizeof bits); /* the sum keeps no fraction, and its low byte is the exponent */
+    float f = scaled - (float)((int32_t)(bits & 0xFF) - 127);
+    bits <<= 23;
+    memcpy(&power, &bits, sizeof power);
+    return FMA(FMA(FMA(FMA(0.0095828f, f, 0.0559064f), f, 0.240241f), f, 0.6931242f), f, 1.0f) * power;
+}
+
+/* Four neurons at a time share each load of the inputs; y has room for a whole last four. */
+static void dense(const float *w, const float *b, int n_in, int n_out, const float *restrict x, float *restrict y) {
+    for (int o = 0; o < n_out; o += 4) {
+        int p = o + (o + 1 < n_out), q = o + 2 * (o + 2 < n_out), r = o + 3 * (o + 3 < n_out);
+        float s0[LANES], s1[LANES], s2[LANES], s3[LANES];
+        LANE s0[l] = b[o], s1[l] = b[p], s2[l] = b[q], s3[l] = b[r];
+        EACH(i, n_in) {
+            float w0 = w[o * n_in + i], w1 = w[p * n_in + i], w2 = w[q * n_in + i], w3 = w[r * n_in + i];
+            LANE {
+                s0[l] = FMA(w0, AT(x, i), s0[l]);
+                s1[l] = FMA(w1, AT(x, i), s1[l]);
+                s2[l] = FMA(w2, AT(x, i), s2[l]);
+                s3[l] = FMA(w3, AT(x, i), s3[l]);
+            }
+        }
+        LANE AT(y, o) = s0[l], AT(y, o + 1) = s1[l], AT(y, o + 2) = s2[l], AT(y, o + 3) = s3[l];
+    }
+}
+
+typedef struct { const float *params; const int *sizes; int layers, members, norm; } Net;
+
+/* One member's first `needed` outputs. */
+static void network(const Net *net, int member, int needed, const float *x, float *out) {
+    float work[2][(WIDEST + 3) * LANES];
+    const float *params = net->params;
+    EACH(layer, net->layers) {
+        int n_in = net->sizes[layer], n_out = net->sizes[layer + 1], last = layer == net->layers - 1;
+        const float *w = params + member * n_out * n_in, *b = params + (net->members * n_in + member) * n_out;
+        float *y = work[layer % 2];
+        dense(w, b, n_in, last ? needed : n_out, x, y);
+        if (last) {
+            memcpy(out, y, sizeof(float) * LANES * (size_t)needed);
+            return;
+        }
+        if (net->norm) {
+            float factor[LANES] = {0};
+            EACH(o, n_out) LANE factor[l] += AT(y, o) * AT(y, o);
+            LANE factor[l] = 1 / sqrtf(factor[l] / (float)n_out + 1e-5f);
+            EACH(o, n_out) LANE AT(y, o) *= factor[l];
+        }
+        EACH(o, n_out) LANE AT(y, o) /= 1 + exponential(-AT(y, o));
+        params += net->members * n_out * (n_in + 1), x = y;
+    }
+}
+
+static const Net MODEL = {MODEL_PARAMS, MODEL_SIZES, MODEL_LAYERS, MEMBERS, 0};
+static const Net PRIOR = {PRIOR_PARAMS, PRIOR_SIZES, VALUE_LAYERS, 1, 0};
+static const Net CRITICS = {CRITIC_PARAMS, CRITIC_SIZES, VALUE_LAYERS, 2, CRITIC_NORM};
+
+/* ---- Actions. `apart` is the distance between two columns: LANES in a tile, or 1. ---- */
+
+static int largest(const float *points, int apart, int start, int count) {
+    int best = start;
+    for (int i = start + 1; i < start + count; i++) best = points[i * apart] > points[best * apart] ? i : best;
+    return best;
+}
+
+static void decode(const float *points, int apart, float *action) {
+    int start = 0;
+    EACH(v, ACTIONS) {
+        if (DISCRETE) {
+            action[v] = LOW[v] + (float)(largest(points, apart, start, GROUPS[v]) - start);
+            start += GROUPS[v];
+        } else {
+            action[v] = clamp(CENTRE[v] + points[v * apart] * HALF[v], LOW[v], HIGH[v]);
+            if (WHOLE) action[v] = rintf(action[v]);
+        }
+    }
+}
+
+static void encode(const float *action, float *points, int apart) {
+    int start = 0;
+    EACH(v, ACTIONS) {
+        if (DISCRETE) {
+            EACH(k, GROUPS[v]) points[(start + k) * apart] = action[v] == LOW[v] + (float)k ? 1.0f : -1.0f;
+            start += GROUPS[v];
+        } else {
+            points[v * apart] = (action[v] - CENTRE[v]) / (HALF[v] > 0 ? HALF[v] : 1);
+        }
+    }
+}
+
+static void limit_move(float *action, const float *previous) {
+    EACH(v, ACTIONS * LIMITS_MOVE) {
+        if (!isnan(previous[v])) action[v] = clamp(action[v], previous[v] - MOST[v], previous[v] + MOST[v]);
+        action[v] = clamp(action[v], LOW[v], HIGH[v]);
+    }
+}
+
+/* ---- The model. A state z is the observation, and then any earlier readings, earlier points and loads. ---- */
+
+static void normalise(const float *z, float *x) {
+    EACH(i, SIZE) LANE {
+        float number = (AT(z, i) - MEAN[i]) * INVERSE[i];
+        AT(x, i) = !PLANT ? number : i < SIZE - OBSERVED ? clamp(number, -EDGE, EDGE) : 0;
+    }
+}
+
+/* Moves a tile of states one step. `noise` is NULL or [PREDICTED]. heads[3] gets the reward, the end's, and the end. */
+static void step(int member, float *z, const float *points, const float *noise, float *heads) {
+    float x[(SIZE + POINTS) * LANES], seen[(SEEN + POINTS) * LANES], y[(2 * PREDICTED + 3) * LANES];
+    float change[PREDICTED * LANES];
+    normalise(z, x);
+    EACH(o, PREDICTED) LANE AT(change, o) = PLANT ? DRIFT[o] + AT(z, SIZE - OBSERVED + o) : 0;
+    EACH(o, PREDICTED * PLANT) EACH(i, SIZE + POINTS) {
+        const float *input = i < SIZE ? z + i * LANES : points + (i - SIZE) * LANES;
+        LANE AT(change, o) = FMA(input[l] - LINEAR_CENTRE[i], SLOPES[i * OBSERVED + o], AT(change, o));
+    }
+    EACH(view, VIEWS) { /* a plant's rewards may see the set-points, which its dynamics do not */
+        float *inputs = PLANT ? seen : x;
+        EACH(i, SEEN * PLANT) LANE AT(seen, i) = 0;
+        EACH(i, SIZE * PLANT) LANE AT(seen, SPANS[i]) += AT(x, i) * SPAN_WEIGHTS[view * SIZE + i];
+        memcpy(inputs + SEEN * LANES, points, sizeof(float) * POINTS * LANES);
+        network(&MODEL, member, PREDICTED + 3 + (noise ? PREDICTED : 0), inputs, y);
+        EACH(o, view ? 0 : PREDICTED) {
+            LANE AT(change, o) += TRUST * FMA(AT(y, o), TARGET_STD[o], TARGET_MEAN[o]);
+            if (noise) LANE {
+                float log_std = LOG_STD_LOW + LOG_STD_SPAN / (1 + exponential(-AT(y, PREDICTED + 3 + o)));
+                AT(change, o) += exponential(log_std) * TARGET_STD[o] * noise[o];
+            }
+        }
+    }
+    EACH(i, 2) LANE AT(heads, i) = VIEWS ? FMA(AT(y, PREDICTED + i), TARGET_STD[PREDICTED + i], TARGET_MEAN[PREDICTED + i]) : 0;
+    LANE AT(heads, 2) = CAN_END && AT(y, PREDICTED + 2) > 0;
+    if (PLANT && HISTORY > 1) {
+        float *earlier = z + HISTORY * OBSERVED * LANES;
+        memmove(z + OBSERVED * LANES, z, sizeof(float) * (HISTORY - 1) * OBSERVED * LANES);
+        for (int i = (HISTORY - 1) * POINTS - 1; i >= 0; i--) LANE AT(earlier, i) = i < POINTS ? AT(points, i) : AT(earlier, i - POINTS);
+    }
+    EACH(o, PREDICTED) LANE AT(z, o) += PLANT ? MOVING[o] * AT(change, o) : AT(change, o);
+}
+
+static void fill(float *tile, const float *row, int count) { EACH(i, count) LANE AT(tile, i) = row[i]; }
+
+/* A plant that has been at `obs` for ever: under `previous`, or else under the action that would hold it there. */
+static void rest(const float *obs, const float *previous, float *z) {
+    float point[POINTS], change[OBSERVED];
+    EACH(i, SIZE) z[i] = i < HISTORY * OBSERVED ? obs[i % OBSERVED] : 0;
+    EACH(a, POINTS * PLANT) point[a] = LINEAR_CENTRE[SIZE + a];
+    EACH(o, OBSERVED * PLANT) {
+        change[o] = DRIFT[o];
+        EACH(i, SIZE - OBSERVED) {
+            float input = i < HISTORY * OBSERVED ? z[i] : point[(i - HISTORY * OBSERVED) % POINTS];
+            change[o] += (input - LINEAR_CENTRE[i]) * SLOPES[i * OBSERVED + o];
+        }
+    }
+    EACH(a, POINTS * PLANT) {
+        EACH(o, OBSERVED) point[a] -= change[o] * TO_REST[o * POINTS + a];
+        point[a] = clamp(point[a], -1, 1);
+    }
+    if (!isnan(previous[0])) encode(previous, point, 1);
+    EACH(i, (HISTORY - 1) * POINTS * PLANT) z[HISTORY * OBSERVED + i] = point[i % POINTS];
+}
+
+/* Takes a reading into z, which holds the last state. */
+static void observe(const float *obs, const float *previous, int first, float *z) {
+    float point[POINTS] = {0};
+    if (!first) encode(previous, point, 1);
+    if (PLANT && first) {
+        rest(obs, previous, z);
+    } else if (PLANT) { /* one-step errors build up the estimate of an unmeasured load */
+        float tile[SIZE * LANES], points[POINTS * LANES], heads[3 * LANES], expected[OBSERVED] = {0};
+        fill(points, point, POINTS);
+        EACH(member, MEMBERS) {
+            fill(tile, z, SIZE);
+            step(member, tile, points, NULL, heads);
+            EACH(o, OBSERVED) expected[o] += tile[o * LANES] / MEMBERS;
+        }
+        EACH(i, SIZE) z[i] = tile[i * LANES];
+        EACH(o, OBSERVED * PLANT) z[SIZE - OBSERVED + o] += OBSERVER * MOVING[o] * (obs[o] - expected[o]);
+    } else { /* the last changes of the observation, and the last points */
+        for (int i = SIZE - 1; i >= OBSERVED; i--) {
+            int older = i - HISTORY * OBSERVED;
+            if (first) z[i] = 0;
+            else if (older >= 0) z[i] = older < POINTS ? point[older] : z[i - POINTS];
+            else z[i] = i < 2 * OBSERVED ? obs[i - OBSERVED] - z[i - OBSERVED] : z[i - OBSERVED];
+        }
+    }
+    memcpy(z, obs, sizeof(float) * OBSERVED);
+}
+
+/* ---- The value ---- */
+
+static void prior(const float *z, float *points) {
+    float x[SIZE * LANES];
+    normalise(z, x);
+    network(&PRIOR, 0, POINTS, x, points);
+}
+
+/* Gives each critic's output, and for discrete actions, the sum of their advantages. */
+static void judge(const float *z, float outputs[2][(1 + POINTS) * LANES], float *advantages) {
+    float x[(SIZE + POINTS) * LANES];
+    normalise(z, x);
+    if (!DISCRETE) {
+        network(&PRIOR, 0, POINTS, x, x + SIZE * LANES);
+        EACH(a, POINTS) LANE AT(x, SIZE + a) = clamp(AT(x, SIZE + a), -1, 1);
+    }
+    EACH(critic, 2) network(&CRITICS, critic, 1 + DISCRETE * POINTS, x, outputs[critic]);
+    EACH(a, POINTS * DISCRETE) LANE AT(advantages, a) = AT(outputs[0], 1 + a) + AT(outputs[1], 1 + a);
+}
+
+static void value(const float *z, float *values) {
+    float outputs[2][(1 + POINTS) * LANES], advantages[POINTS * LANES];
+    judge(z, outputs, advantages);
+    LANE {
+        float a = outputs[0][l], b = outputs[1][l];
+        int start = 0;
+        EACH(v, ACTIONS * DISCRETE) {
+            int best = 1 + largest(advantages + l, LANES, start, GROUPS[v]);
+            a += AT(outputs[0], best), b += AT(outputs[1], best), start += GROUPS[v];
+        }
+        values[l] = clamp(VALUE_CENTRE + VALUE_SCALE * 0.5f * (a + b - DOUBT * fabsf(a - b)), VALUE_LOW, VALUE_HIGH);
+    }
+}
+
+/* ---- Rollouts ---- */
+
+typedef struct {
+    const float *z, *previous;
+    Luck luck;
+} Situation;
+
+typedef struct {
+    const float *candidates; /* [count][LENGTH] */
+    int count, follows_prior;
+    uint32_t ties, noise; /* the first of their random numbers */
+} Batch;
+
+/* The points that candidate n asks for at step h. `held` is its last action, for a limit on moves. */
+static void ask(const Situation *now, const Batch *batch, int n, int h, float *held, float *points) {
+    const float *candidate = batch->candidates + n * LENGTH;
+    float start[POINTS] = {0}, action[ACTIONS];
+    if (SHAPES && !isnan(now->previous[0])) encode(now->previous, start, 1);
+    EACH(a, POINTS) {
+        float point = SHAPES ? clamp(start[a], -1, 1) : candidate[h * POINTS + a];
+        EACH(s, SHAPES) point += SHAPE_TABLE[h * SHAPES + s] * 2 * powf(candidate[s * POINTS + a], 3);
+        if (DISCRETE) point += 1e-3f * uniform(&now->luck, batch->ties + (uint32_t)((n * HORIZON + h) * POINTS + a));
+        points[a * LANES] = SHAPES ? clamp(point, -1, 1) : point;
+    }
+    if (LIMITS_MOVE && !batch->follows_prior) {
+        decode(points, LANES, action);
+        limit_move(action, held);
+        memcpy(held, action, sizeof action);
+        encode(action, points, LANES);
+    }
+}
+
+typedef struct { /* one member's future, for each lane */
+    float z[SIZE * LANES], last[LANES][ACTIONS], weight[LANES], alive[LANES];
+} Particle;
+
+/* One step of a particle. Adds its reward and its breach, and leaves in `points` what was applied. */
+static void advance(Particle *own, int member, int h, float *points, const float *noise, float *returns, float *breaches) {
+    float heads[3 * LANES], cost[LANES] = {0}, paid[LANES] = {0}, action[ACTIONS];
+    EACH(a, POINTS * !DISCRETE) LANE AT(points, a) = clamp(AT(points, a), -1, 1);
+    if (DISCRETE || COARSE || CHARGES_MOVES) LANE {
+        decode(points + l, LANES, action);
+        if (DISCRETE || COARSE) encode(action, points + l, LANES);
+        EACH(v, ACTIONS * CHARGES_MOVES) cost[l] += isnan(own->last[l][v]) ? 0 : MOVE_COST[v] * fabsf(action[v] - own->last[l][v]);
+        memcpy(own->last[l], action, sizeof action);
+    }
+    step(member, own->z, points, noise, heads);
+    EACH(i, TRACKED) LANE paid[l] -= fabsf(AT(own->z, i) - AT(own->z, SETPOINTS[i]));
+    EACH(o, OBSERVED * LIMITS_STATE) LANE {
+        float margin = MARGINS[h * OBSERVED + o], x = AT(own->z, o);
+        float beyond = fmaxf(x + margin - LIMIT_HIGH[o], LIMIT_LOW[o] - x + margin);
+        breaches[l] += own->alive[l] > 0 && beyond > 0 ? beyond * UNITS[o] : 0;
+    }
+    LANE {
+        int ended = CAN_END && AT(heads, 2) > 0;
+        float reward = (TRACKED ? paid[l] : ended ? AT(heads, 1) : AT(heads, 0)) - cost[l];
+        if (ended) reward += TERMINAL_REWARD + (reward < PENALTY ? FORFEIT : 0);
+        returns[l] += own->alive[l] > 0 ? own->weight[l] * reward : 0;
+        own->alive[l] = ended ? 0 : own->alive[l];
+    }
+}
+
+/* Where the members disagree, an agent that has learned only from logs expects less. */
+static void doubt(const Particle *members, float change[MEMBERS][PREDICTED * LANES], float worth[MEMBERS][LANES], float *returns) {
+    float mean[PREDICTED * LANES] = {0};
+    EACH(e, MEMBERS) EACH(o, PREDICTED) LANE {
+        AT(change[e], o) = (AT(members[e].z, o) - AT(change[e], o)) * TARGET_INVERSE[o];
+        AT(mean, o) += AT(change[e], o) / MEMBERS;
+    }
+    EACH(e, MEMBERS) LANE {
+        float gap = 0;
+        EACH(o, PREDICTED) gap += fabsf(AT(change[e], o) - AT(mean, o)) / PREDICTED;
+        returns[l] += worth[e][l] * BONUS * (gap < 1 ? gap : 1);
+    }
+}
+
+/* Sums of the returns and the breaches of the tile that starts at candidate `first`, over all particles.
+ * With `applied`, it instead gives the points of the first particle, [count][LENGTH]. */
+static void unroll(const Situation *now, const Batch *batch, int first, float *returns, float *breaches, float *applied) {
+    EACH(p, applied ? 1 : PARTICLES) {
+        Particle members[MEMBERS];
+        float held[LANES][ACTIONS], asked[POINTS * LANES], points[POINTS * LANES], noise[PREDICTED], values[LANES];
+        float before[MEMBERS][PREDICTED * LANES], worth[MEMBERS][LANES];
+        LANE memcpy(held[l], now->previous, sizeof held[l]);
+        EACH(e, MEMBERS) {
+            fill(members[e].z, now->z, SIZE);
+            memcpy(members[e].last, held, sizeof held);
+            LANE members[e].weight[l] = members[e].alive[l] = 1;
+        }
+        EACH(h, HORIZON) {
+            LANE ask(now, batch, first + l < batch->count ? first + l : first, h, held[l], asked + l);
+            EACH(e, applied ? 1 : MEMBERS) {
+                if (batch->follows_prior) prior(members[e].z, points);
+                EACH(a, POINTS) LANE AT(points, a) = AT(asked, a) + (batch->follows_prior ? AT(points, a) : 0);
+                EACH(o, PREDICTED * NOISY) noise[o] = normal(&now->luck, batch->noise + (uint32_t)(((h * MEMBERS + e) * PARTICLES + p) * SIZE + o));
+                if (DOUBTS) memcpy(before[e], members[e].z, sizeof before[e]);
+                if (DOUBTS) LANE worth[e][l] = members[e].weight[l] * members[e].alive[l];
+                advance(&members[e], e, h, points, NOISY ? noise : NULL, returns, breaches);
+                LANE members[e].weight[l] *= DISCOUNT;
+            }
+            if (DOUBTS && !applied) doubt(members, before, worth, returns);
+            if (applied) LANE EACH(a, first + l < batch->count ? POINTS : 0)
+                applied[(first + l) * LENGTH + h * POINTS + a] = isnan(AT(points, a)) ? 0 : AT(points, a);
+        }
+        EACH(e, applied ? 0 : MEMBERS * VALUED) {
+            value(members[e].z, values);
+            LANE returns[l] += members[e].alive[l] > 0 ? members[e].weight[l] * values[l] : 0;
+        }
+    }
+}
+
+static Batch batch_of(Situation *now, const float *candidates, int count, int follows_prior) {
+    Batch batch = {candidates, count, follows_prior, 0, 0};
+    batch.ties = reserve(&now->luck, (uint32_t)(DISCRETE * count * HORIZON * POINTS));
+    batch.noise = reserve(&now->luck, (uint32_t)NOISY * HORIZON * MEMBERS * PARTICLES * SIZE);
+    return batch;
+}
+
+/* ---- The search ---- */
+
+/* The prior's own rollout, and then ones that it steers back after a random first push. */
+static void propose(Situation *now, float *known) {
+    float offsets[ATLEAST1(PROPOSALS) * LENGTH] = {0}, unused[2][LANES] = {{0}};
+    uint32_t sizes = reserve(&now->luck, ATLEAST1(PROPOSALS) - 1), pushes = reserve(&now->luck, (ATLEAST1(PROPOSALS) - 1) * POINTS);
+    EACH(k, PROPOSALS - 1) EACH(a, POINTS) {
+        float size = 2 * expf(uniform(&now->luck, sizes + (uint32_t)k) * logf(0.03f));
+        offsets[(k + 1) * LENGTH + a] = size * normal(&now->luck, pushes + (uint32_t)(k * POINTS + a));
+    }
+    Batch batch = batch_of(now, offsets, PROPOSALS, 1);
+    for (int first = 0; first < PROPOSALS; first += LANES) unroll(now, &batch, first, unused[0], unused[1], known);
+}
+
+/* Any breach outweighs any difference of returns. Ties go to the prior's plan, `known`. */
+static void score(Situation *now, const float *candidates, const float *known, float *scores) {
+    float returns[POPULATION + LANES] = {0}, breaches[POPULATION + LANES] = {0}, size = 0;
+    Batch batch = batch_of(now, candidates, POPULATION, OFFSETS);
+    for (int first = 0; first < POPULATION; first += LANES) unroll(now, &batch, first, returns + first, breaches + first, NULL);
+    EACH(n, POPULATION) {
+        returns[n] /= MEMBERS * PARTICLES, breaches[n] /= MEMBERS * PARTICLES;
+        if (isfinite(returns[n])) size = fmaxf(size, fabsf(returns[n]));
+    }
+    EACH(n, POPULATION) {
+        float apart = 0;
+        EACH(d, LENGTH * (VALUED && KNOWN && !SHAPES)) apart += (candidates[n * LENGTH + d] - known[d]) * (candidates[n * LENGTH + d] - known[d]);
+        scores[n] = returns[n] - (breaches[n] + (breaches[n] > 0)) * (2 * size + VALUE_SCALE + 1e-20f) - TIE * VALUE_SCALE * apart / LENGTH;
+        if (!isfinite(scores[n])) scores[n] = -INFINITY;
+    }
+}
+
+/* Moves the Gaussian to the elites, less those with no finite score, and gives the best candidate. */
+static void refit(const float *candidates, float *scores, float *mean, float *std, float *best) {
+    int order[ELITES], count = 0;
+    float total = 0;
+    EACH(k, ELITES) {
+        order[k] = largest(scores, 1, 0, POPULATION);
+        if (k == 0 || scores[order[k]] > -INFINITY) count++, total += RANK_WEIGHTS[k];
+        scores[order[k]] = -INFINITY;
+    }
+    EACH(d, LENGTH) {
+        float centre = 0, squares = 0;
+        EACH(k, count) centre += candidates[order[k] * LENGTH + d] * RANK_WEIGHTS[k] / total;
+        EACH(k, count) squares += (candidates[order[k] * LENGTH + d] - centre) * (candidates[order[k] * LENGTH + d] - centre);
+        float spread = sqrtf(squares / (float)count);
+        mean[d] = centre + MOMENTUM * (mean[d] - centre);
+        std[d] = fmaxf(spread + MOMENTUM * (std[d] - spread), MIN_STD);
+        best[d] = candidates[order[0] * LENGTH + d];
+    }
+}
+
+/* CEM. `mean` comes in as the warm start. The first iteration's deviations run from small to large. */
+static void search(Situation *now, float *mean) {
+    float known[ATLEAST1(KNOWN) * LENGTH] = {0}, candidates[POPULATION * LENGTH], scores[POPULATION];
+    float std[LENGTH], best[LENGTH] = {0};
+    if (PROPOSALS) propose(now, known);
+    uint32_t draws = reserve(&now->luck, (uint32_t)ITERATIONS * POPULATION * LENGTH);
+    EACH(d, LENGTH) std[d] = LADDER_MEAN;
+    EACH(iteration, ITERATIONS) {
+        int own = iteration ? 2 : 1, kept = own + KNOWN < (POPULATION + 1) / 2 ? own + KNOWN : (POPULATION + 1) / 2;
+        EACH(n, POPULATION) EACH(c, COLUMNS) {
+            const float *given = n == 0 || n >= kept ? mean : n < own ? best : known + (n - own) * LENGTH;
+            float smooth[STEPS] = {0};
+            EACH(k, n < kept ? 0 : STEPS) {
+                float white = normal(&now->luck, draws + (uint32_t)(((iteration * POPULATION + n) * COLUMNS + c) * STEPS + k));
+                EACH(h, STEPS) smooth[h] = FMA(white, COLOUR[k * STEPS + h], smooth[h]);
+            }
+            EACH(h, STEPS) {
+                int d = h * COLUMNS + c;
+                candidates[n * LENGTH + d] = clamp(given[d] + smooth[h] * (iteration ? std[d] : LADDER[n]), -1, 1);
+            }
+        }
+        score(now, candidates, known, scores);
+        refit(candidates, scores, mean, std, best);
+    }
+}
+
+/* Gives the point to act on, in a tile's first lane, and shifts the plan by a step. */
+static void choose(Situation *now, float *plan, float *points) {
+    float z[SIZE * LANES], outputs[2][(1 + POINTS) * LANES], action[ACTIONS];
+    fill(z, now->z, SIZE);
+    EACH(a, POINTS) points[a * LANES] = 0;
+    if (OFFSETS || (!HORIZON && !DISCRETE)) prior(z, points);
+    if (!HORIZON && DISCRETE) {
+        judge(z, outputs, points);
+        decode(points, LANES, action);
+        encode(action, points, LANES);
+    }
+    if (!HORIZON) return;
+    search(now, plan);
+    if (SHAPES) {
+        Batch batch = {plan, 1, 1, 0, 0};
+        ask(now, &batch, 0, 0, action, points);
+        return;
+    }
+    EACH(a, POINTS) points[a * LANES] += clamp(plan[a], -1, 1);
+    memmove(plan, plan + COLUMNS, sizeof(float) * (LENGTH - COLUMNS));
+}
+
+/* ---- The interface. A state is the count of decisions, the last action, the plan and the model's memory. ---- */
+
+int STATE_SIZE_FUNCTION(void) { return 1 + ACTIONS + LENGTH + MEMORY; }
+
+int ACT_FUNCTION(const float *obs, const float *previous_action, float *state, float *action) {
+    float *last = state + 1, *plan = last + ACTIONS, *memory = plan + LENGTH;
+    float previous[ACTIONS], z[SIZE] = {0}, points[POINTS * LANES];
+    int first = !(state[0] >= 1 && state[0] < DRAWS), given = previous_action != NULL, sound = 1;
+    EACH(v, ACTIONS) given = given && isfinite(previous_action[v]);
+    EACH(v, ACTIONS) previous[v] = given ? previous_action[v] : first ? NAN : last[v];
+    EACH(o, OBSERVED) sound = sound && isfinite(obs[o]);
+    if (!sound) {
+        EACH(v, ACTIONS) action[v] = isnan(previous[v]) ? NEUTRAL[v] : previous[v];
+        return 1;
+    }
+
+    uint32_t count = first ? 0 : (uint32_t)state[0];
+    Situation now = {z, previous, {count * 577 % DRAWS, count * 389 % (DRAWS - 1) + 1, 0}};
+    EACH(i, MEMORY) z[i] = memory[i];
+    observe(obs, previous, first, z);
+    EACH(i, MEMORY) memory[i] = z[i];
+    EACH(d, first || SHAPES ? LENGTH : 0) plan[d] = 0;
+    choose(&now, plan, points);
+
+    uint32_t ties = reserve(&now.luck, POINTS);
+    EACH(a, POINTS) {
+        points[a * LANES] = isnan(points[a * LANES]) ? 0 : clamp(points[a * LANES], -1, 1);
+        if (DISCRETE) points[a * LANES] += 1e-3f * uniform(&now.luck, ties + (uint32_t)a);
+    }
+    decode(points, LANES, last);
+    limit_move(last, previous);
+    memcpy(action, last, sizeof(float) * ACTIONS);
+    state[0] = (float)(count < DRAWS - 1 ? count + 1 : 1);
+    return 0;
+}

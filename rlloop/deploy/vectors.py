@@ -1,0 +1,42 @@
+"""Decisions of the Python controller, for an export to repeat."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rlloop.deploy.portable import Portable
+from rlloop.envs.actions import BoxActions
+
+_EPISODES, _STEPS = 5, 4
+# A search ranks its candidates, so other rounding now and then picks another of two that are equally good.
+NEEDED = 16
+
+
+class Vectors(NamedTuple):
+    obs: np.ndarray  # [T,O]
+    previous_action: np.ndarray  # [T,V]
+    state: np.ndarray  # [T,S]
+    action: np.ndarray  # [T,V]
+    next_state: np.ndarray  # [T,S]
+    tolerance: np.ndarray  # [V]: a hundredth of an action's range
+
+
+@torch.no_grad()
+def make_vectors(portable: Portable) -> Vectors:
+    """Short episodes on the model itself, from states within its data."""
+    parts, rng, rows = portable.parts, torch.Generator().manual_seed(0), []
+    model, actions, unknown = parts.model, parts.actions, torch.full((portable.sizes[1],), torch.nan)
+    assert model is not None
+    for episode in range(_EPISODES):
+        spread = torch.rand(model.state_size, generator=rng) * 2 - 1
+        obs, state = model.decode(model.inputs.mean + spread * model.inputs.std), torch.zeros(sum(portable.sizes))
+        for _ in range(_STEPS):
+            previous = portable.neutral if episode % 2 else unknown
+            action, after = portable(obs, previous, state)
+            rows.append((obs, previous, state, action, after))
+            future = parts.agent.imagination.forecast(model.recall(obs[None], None), action[None, None])[0]
+            obs, state = future[:, 0, 1].mean(0).nan_to_num(0, 0, 0), after
+    reach = 2 * actions.half if isinstance(actions, BoxActions) else torch.ones(actions.width)
+    obs, previous, state, action, after = (torch.stack(column).numpy() for column in zip(*rows, strict=True))
+    return Vectors(obs, previous, state, action, after, 0.01 * reach.numpy())  # type: ignore[arg-type]

@@ -1,0 +1,110 @@
+"""The training envs, stepped together: in this process, or each in its own."""
+
+import multiprocessing
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from rlloop.envs.flat import FlatEnv
+from rlloop.support.errors import UserError
+
+# A terminal or a scheduler sends these to every process. The run saves, and then closes its workers itself.
+_PARENTS = ("SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_GONE = (EOFError, ConnectionError)
+
+
+class Outcome(NamedTuple):
+    obs: np.ndarray  # [O]
+    reward: float
+    terminated: bool
+    truncated: bool
+    episode_steps: int
+    success: bool | None
+
+
+class _Member(gym.Wrapper):
+    """Gymnasium calls a method on all envs alike, so each picks out its own share of the argument."""
+
+    env: FlatEnv
+
+    def __init__(self, env: FlatEnv, index: int) -> None:
+        super().__init__(env)
+        self._index = index
+
+    def begin(self, seeds: dict[int, int]) -> np.ndarray | None:
+        return self.env.reset(seed=seeds[self._index])[0] if self._index in seeds else None
+
+    def play(self, actions: dict[int, Sequence[np.ndarray]]) -> Outcome | None:
+        """Up to the episode's end. The reward is the sum."""
+        outcome, total = None, 0.0
+        for action in actions.get(self._index, ()):
+            obs, reward, terminated, truncated, _ = self.env.step(action)
+            total += reward
+            outcome = Outcome(obs, total, terminated, truncated, self.env.episode_steps, self.env.success)
+            if terminated or truncated:
+                break
+        return outcome
+
+
+class Envs:
+    """They are reset by hand. Autoreset would either invent a step from the final observation or hide that one."""
+
+    def __init__(self, makers: Sequence[Callable[[], FlatEnv]], name: str, borrowed: bool, parallel: bool) -> None:
+        self.name, self.borrowed, self._parallel = name, borrowed, parallel
+        members = [partial(_member, make, i, parallel) for i, make in enumerate(makers)]
+        kind: Any = partial(AsyncVectorEnv, shared_memory=False, daemon=False) if parallel else SyncVectorEnv
+        self._vector: Any = None
+        with self._naming_the_dead():
+            self._vector = kind(members, autoreset_mode=AutoresetMode.DISABLED)
+
+    def __len__(self) -> int:
+        return int(self._vector.num_envs)
+
+    def begin(self, seeds: dict[int, int]) -> dict[int, np.ndarray]:
+        """Resets the envs that have a seed; gives their observations."""
+        return self._call("begin", seeds)
+
+    def play(self, actions: dict[int, Any]) -> dict[int, Outcome]:
+        """Each env's own run of actions[T,V]."""
+        return self._call("play", actions)
+
+    def close(self) -> None:
+        if not self._parallel:
+            return
+        with suppress(Exception):  # a worker may be dead, or stuck in a step
+            self._vector.close(timeout=5)
+        for process in self._vector.processes:
+            process.kill()
+            process.join()
+        self._vector.closed = True
+
+    def _call(self, method: str, shares: dict[int, Any]) -> dict[int, Any]:
+        with self._naming_the_dead():
+            answers = self._vector.call(method, shares)
+        return {i: answers[i] for i in shares}
+
+    @contextmanager
+    def _naming_the_dead(self) -> Iterator[None]:
+        try:
+            yield
+        except _GONE as error:
+            if not self._parallel:
+                raise
+            for process in (processes := getattr(self._vector, "processes", [])):
+                process.join(0.2 / len(processes))
+            dead = [f"env {i} (exit code {p.exitcode})" for i, p in enumerate(processes) if p.exitcode is not None]
+            raise UserError(f"{self.name}: the process of {' and '.join(dead) or 'an env'} has died") from error
+
+
+def _member(make: Callable[[], FlatEnv], index: int, parallel: bool) -> _Member:
+    if parallel and multiprocessing.current_process().name.startswith("Worker<AsyncVectorEnv>"):
+        for name in _PARENTS:
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), signal.SIG_IGN)
+    return _Member(make(), index)

@@ -1,0 +1,76 @@
+"""The fused CPU search's torch face."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from rlloop.fast.fused_rollout import FusedRollout
+from rlloop.fast.kernels.search import cem
+from rlloop.imagine.imagination import Imagination
+from rlloop.imagine.objective import TIE
+from rlloop.models.ensemble import Ensemble
+from rlloop.models.value import Value
+from rlloop.planners import CEM
+
+_NO_VALUE = (np.zeros(0, np.float32), np.zeros(1, np.int64), False, np.zeros(4, np.float32), np.float32(0))
+
+
+class FusedCEM:
+    """CEM on the built-in objective. It draws the same random numbers as the reference, in the same order."""
+
+    def __init__(
+        self, planner: CEM, imagination: Imagination, value: Value | None, horizon: int, offsets: bool
+    ) -> None:
+        rollout, model, goal = imagination.rollout, imagination.model, imagination.goal
+        assert isinstance(rollout, FusedRollout) and isinstance(model, Ensemble)
+        self._planner, self._imagination, self._members, self._horizon = planner, imagination, model.members, horizon
+        self._offsets, critics = offsets, _NO_VALUE
+        if value is not None:
+            net, units = value.critics, value.tensors()["units"].numpy()
+            critics = (net.params.numpy(), np.array(net.sizes, np.int64), net.norm, units, np.float32(value.pessimism))
+        numbers = np.float32([goal.discount, goal.terminal_reward, goal.steps_forfeited * (goal.forfeit is not None)])
+        self._fixed = (rollout.model, rollout.prior, critics, (*numbers, model.reward_scale.view(1).numpy()))
+        self._settings: dict[int, tuple] = {}
+
+    def __call__(
+        self, z: Tensor, plan: Tensor, known: Tensor | None, rng: Generator, optimism: float
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor], Tensor]:
+        """What the planner gives, and then its best candidate[B,1,H,A]."""
+        planner, imagination, batch, length = self._planner, self._imagination, len(z), plan[0].numel()
+        draws, count = planner._noise.draw(batch, planner._iterations * planner._population, rng), planner._population
+        shape = (
+            self._horizon * imagination.sample_noise,
+            self._members,
+            batch,
+            imagination.particles**imagination.sample_noise,
+            z.shape[1],
+        )
+        ties = np.empty((planner._iterations * bool(imagination.actions.groups), batch, count, length), np.float32)
+        noise = np.empty((planner._iterations, *shape), np.float32)
+        for i in range(planner._iterations if len(ties) or shape[0] else 0):
+            if len(ties):
+                ties[i] = imagination.actions.break_ties(torch.zeros(ties.shape[1:], dtype=torch.float32), rng)
+            torch.from_numpy(noise[i]).normal_(generator=rng)
+        others = np.empty((batch, 0, length), np.float32) if known is None else _array(known, batch, -1, length)
+        start, luck = (
+            (_array(z, batch, -1), _array(plan, batch, -1), others),
+            (_array(draws, batch, -1, length), ties, noise),
+        )
+        mean, best, score, std = cem(*self._fixed, self._settings_beside(plan, known), start, luck, float(optimism))
+        mean, stats = mean.reshape(plan.shape), {"best_return": torch.from_numpy(score), "std": torch.from_numpy(std)}
+        point, shifted = mean[:, 0, 0].clip(-1, 1), np.concatenate([mean[:, :, 1:], mean[:, :, -1:]], 2)
+        return torch.from_numpy(point), torch.from_numpy(shifted), stats, torch.from_numpy(best.reshape(plan.shape))
+
+    def _settings_beside(self, plan: Tensor, known: Tensor | None) -> tuple[Any, ...]:
+        planner, count = self._planner, 0 if known is None else known.shape[1]
+        if count not in self._settings:
+            tables = (_array(x, -1) for x in (planner._weights, planner._ladder.beside(plan, known)))
+            numbers = np.float32([planner._momentum, planner._min_std])
+            self._settings[count] = (*tables, *numbers, self._members, self._horizon, self._offsets, np.float32(TIE))
+        return self._settings[count]
+
+
+def _array(tensor: Tensor, *shape: int) -> np.ndarray:
+    return np.ascontiguousarray(tensor.numpy(), np.float32).reshape(shape)
