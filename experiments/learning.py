@@ -63,6 +63,8 @@ UNTUNED = {  # the env, its steps, seeds and episodes, and any overrides
     "swimmer": ("Swimmer-v5", 100_000, 1, 10, ""),
     "parking": ("highway_env:parking-v0", 100_000, 1, 20, ""),
     "untuned_mountain_car": ("MountainCarContinuous-v0", 10_000, 3, 10, ""),
+    "blind_pendulum": ("Pendulum-v1", 3000, 3, 20, " env.wrappers=[{_target_:experiments.envs.Columns,keep:[0,1]}]"),
+    "blind_cartpole": ("CartPole-v1", 10_000, 3, 20, " env.wrappers=[{_target_:experiments.envs.Columns,keep:[0,2]}]"),
     "cliff_walking": ("CliffWalking-v1", 10_000, 3, 1, " eval.max_steps=200"),
     "frozen_lake": ("FrozenLake-v1", 30_000, 2, 500, ""),
     "taxi": ("Taxi-v4", 50_000, 2, 200, ""),
@@ -81,7 +83,10 @@ SUITES = {
     "mountain_car": {"mountain_car": Trial("env=mountain_car", (2000, 4000, 8000), 5)},
     "acrobot": {"acrobot": Trial("env=acrobot", (2500, 5000, 10_000), 5)},
     "reacher": {"reacher": Trial("env=reacher", (2500, 5000, 10_000), 5)},
-    "untuned": {name: Trial(f"env=gym env.id={name}", (10_000,)) for name in ("CartPole-v1", "InvertedPendulum-v5")},
+    "untuned": {
+        name: Trial(f"env=gym env.id={name}", stops)
+        for name, stops in {"Pendulum-v1": (600,), "CartPole-v1": (3000,), "InvertedPendulum-v5": (3000,)}.items()
+    },
     "ablation": {
         name: Trial(f"env=gym env.id=CartPole-v1 {overrides}", (250, 500, 1000, 2000), 3, 5)
         for name, overrides in {

@@ -1,7 +1,8 @@
 """Plants against tuned PI loops: python -m experiments.plants CASE [CASE ...] [--log FILE]
 
 `heater` and `rooms` learn from a day's log under PI, which is made here; `--log` gives the heater another.
-`online` learns the heater from 3,000 steps of its own.
+The others learn the heater from steps of their own: `online` with the reward, the roles and the limit given, `unaided`
+with nothing, and `warmed` with the limit and its PI.
 """
 
 import argparse
@@ -20,9 +21,12 @@ import rlloop
 from experiments.common import HERE, peak_mb, save, scratch, shown
 from experiments.heater import LIMIT, PI, Heater
 from experiments.rooms import MOVE_COST, Rooms, TwoPIs
+from rlloop.data.storage import stored_buffer
+from rlloop.run import checkpoint
 
 Policy = Callable[[np.ndarray], np.ndarray]  # obs[B,O] -> actions[B,V]
 SEEDS, DAY = range(1000, 1020), 8640
+LIVE = "env.id=experiments.heater:Heater-v0 eval.episodes=0 device=cpu"
 BOUNDS = "steps=0 device=cpu env.action_low=0 env.action_high=100"
 HEATER = "signals.outputs=[TIC101.PV] signals.setpoints=[TIC101.SP] signals.actions=[TIC101.OP]"
 ROOMS = "signals.outputs=[T1,T2] signals.setpoints=[S1,S2] signals.disturbances=[outside] signals.actions=[P1,P2]"
@@ -109,9 +113,19 @@ def heater(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
 
 def online(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
     known = f"reward=experiments.plants.tracking signals.setpoints=[1] move_cost=0.1 limits.high=[{LIMIT}]"
-    yield from trained(
-        f"env.id=experiments.heater:Heater-v0 steps=3000 eval.episodes=0 device=cpu {known}", Heater, root
-    )
+    yield from trained(f"{LIVE} steps=3000 {known}", Heater, root)
+
+
+def unaided(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
+    yield from trained(f"{LIVE} steps=6000", Heater, root)
+
+
+def warmed(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
+    settings = f"{LIVE} steps=4000 explore.policy=experiments.heater.PI limits.high=[{LIMIT}]"
+    for row in trained(settings, Heater, root):
+        path = root / str(row["seed"])
+        readings = stored_buffer(path, checkpoint.read(path)).next_states[:, 0]
+        yield row | {"readings_over_in_training": int((readings > LIMIT).sum())}
 
 
 def rooms(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
@@ -125,7 +139,7 @@ def rooms(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
 
 
 def main() -> None:
-    cases = {"heater": heater, "online": online, "rooms": rooms}
+    cases = {"heater": heater, "online": online, "unaided": unaided, "warmed": warmed, "rooms": rooms}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=cases)
     parser.add_argument("--log", type=Path)

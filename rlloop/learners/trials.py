@@ -1,7 +1,6 @@
 """Imagined steps for the critics: from each start, the prior's rollout and a few that are pushed at random."""
 
 import math
-import os
 
 import torch
 from torch import Generator, Tensor
@@ -9,7 +8,7 @@ from torch import Generator, Tensor
 from rlloop.models.value import ChoiceValue, Value, pushes
 from rlloop.protocols import Imagines, Objective
 
-_FADE = float(os.environ.get("K_FADE", 0.7))  # of a push, at each imagined step
+_FADE = 0.7  # of a push, at each imagined step
 _FAR = 10  # standard deviations from the data, past which an imagined state is not trained on
 _KEPT = 1024  # ends of earlier rollouts
 
@@ -61,7 +60,10 @@ class Trials:
         paths = self._imagination.unroll(z, offsets, rng, follow_prior=True)
         returns = self._objective.returns(paths, optimism).nan_to_num(-math.inf, -math.inf, -math.inf)
 
-        returns[:, 0] = returns[:, 0].lerp(returns.amax(1), float(os.environ.get("K_BEST", 0)))
+        if not isinstance(self._value, ChoiceValue):
+            # The prior's own return is lower than the planner's, and the best of several noisy ones is too high.
+            own, top = returns[:, 0], returns.amax(1)
+            returns[:, 0] = own.lerp(top, 0.5).where(own > -math.inf, own)
         last = slice(len(z) - kept, None)
         ends, alive = paths.states[-1, 0, last, 0, -1], paths.terminated[:, 0, last, 0, -1].sum(0) == 0
         self._onward[:kept] = ends.nan_to_num()

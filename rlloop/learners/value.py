@@ -1,7 +1,5 @@
 """Trains the critics on real steps and on a share of imagined ones, and the prior on the critics."""
 
-import os
-
 import torch
 from torch import Generator, Tensor
 
@@ -58,7 +56,7 @@ class ValueLearner:
             self._batch_size,
             self._horizon,
             rng,
-            int(os.environ.get("K_G", 1)) if self._trials else _GROUP,
+            _GROUP,
         )
         losses = [self.step(some, rng, optimism, *windows)[0].clone() for windows, some in batches]
         return dict(zip(("value/loss", "value/prior_loss"), torch.stack(losses).mean(0).tolist(), strict=True))
