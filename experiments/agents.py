@@ -12,7 +12,7 @@ from rlloop.assembly.parts import Parts
 from rlloop.settings.composition import compose
 from rlloop.settings.config import parse_config
 
-BUDGET = "model.sample_noise=false planner.horizon=20 planner.population=256 planner.iterations=4"
+BUDGET = "planner.horizon=20 planner.population=256 planner.iterations=4"
 SMALL = f"env=gym value=none device=cpu model.members=1 model.hidden=[64,64] {BUDGET}"
 LARGE = f"env=gym value=none device=cpu model.members=5 model.hidden=[200,200,200,200] {BUDGET}"
 

@@ -101,16 +101,16 @@ def peak_mb() -> float:
 
 
 @contextmanager
-def peers() -> Iterator[Callable[..., Any]]:
-    """Gives `call(name, **arguments)`, which runs a function of peers.py in the peers' own environment."""
-    home = HERE.parent / ".peers"
-    python, wanted = home / "bin/python", (HERE / "peers.txt").read_text()
+def peers(script: str = "peers") -> Iterator[Callable[..., Any]]:
+    """Gives `call(name, **arguments)`, which runs a function of that script in an environment of its own."""
+    home = HERE.parent / ".peers" / script
+    python, wanted = home / "bin/python", (HERE / f"{script}.txt").read_text()
     if not (home / "installed").exists() or (home / "installed").read_text() != wanted:
         venv.create(home, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", "-r", HERE / "peers.txt"], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", "-r", HERE / f"{script}.txt"], check=True)
         (home / "installed").write_text(wanted)
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([python, "-P", HERE / "peers.py"], **pipes) as process:
+    with subprocess.Popen([python, "-P", HERE / f"{script}.py"], **pipes) as process:
 
         def call(name: str, **arguments: Any) -> Any:
             print(json.dumps([name, arguments]), file=process.stdin, flush=True)

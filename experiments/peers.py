@@ -69,9 +69,10 @@ def solve(peer: str, env_id: str, threshold: float, every: int, seed: int) -> li
 def _ensemble(members: int, hidden: tuple[int, ...], bare: bool) -> Callable[[Tensor, Tensor], Tensor]:
     """state[N,E*(Z+1)], action[N,1] -> the next one. Each member's last column is its reward.
 
-    This is rlloop's network, with no termination output. A `bare` one has no normalisers either.
+    This is rlloop's network, with no termination output, and one draw of noise for all candidates.
+    A `bare` one has no normalisers either.
     """
-    sizes = [STATES + 1, *hidden, STATES + 1]
+    sizes = [STATES + 1, *hidden, 2 * STATES + 1]
     layers = [(torch.randn(members, a, b) / a**0.5, torch.zeros(members, 1, b)) for a, b in pairwise(sizes)]
     layers[-1][0].mul_(0.1)
     mean, std = torch.zeros(STATES + 1), torch.ones(STATES + 1)
@@ -81,7 +82,8 @@ def _ensemble(members: int, hidden: tuple[int, ...], bare: bool) -> Callable[[Te
         x = torch.cat([z if bare else (z - mean[:STATES]) / std[:STATES], action.expand(members, -1, -1)], -1)
         for weight, bias in layers[:-1]:
             x = torch.nn.functional.silu(torch.baddbmm(bias, x, weight), inplace=True)
-        out = torch.baddbmm(layers[-1][1], x, layers[-1][0])
+        out, spread = torch.baddbmm(layers[-1][1], x, layers[-1][0]).split(STATES + 1, -1)
+        out[..., :STATES].addcmul_(spread.sigmoid().mul_(6).sub_(5).exp_(), torch.randn(members, 1, STATES))
         out = out if bare else torch.addcmul(mean, out, std)
         out[..., :STATES] += z
         return out.transpose(0, 1).flatten(1)

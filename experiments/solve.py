@@ -18,14 +18,19 @@ TASKS = {
 GIVE_UP = 10_000
 
 
+def until_solved(overrides: str, threshold: float, every: int) -> list[list[float]]:
+    with scratch() as path:
+        for steps in range(every, GIVE_UP + 1, every):
+            curve = train(f"{overrides} steps={steps} eval.every=0 eval.episodes=20", path)["curve"]
+            if curve[-1][2] >= threshold:
+                break
+    return curve
+
+
 def race(call: Callable[..., Any], preset: str) -> Iterator[dict[str, Any]]:
     env_id, threshold, peer, seeds, every, peer_every = TASKS[preset]
     for seed in range(seeds):
-        with scratch() as path:
-            for steps in range(every, GIVE_UP + 1, every):
-                ours = train(f"env={preset} seed={seed} steps={steps} eval.every=0 eval.episodes=20", path)["curve"]
-                if ours[-1][2] >= threshold:
-                    break
+        ours = until_solved(f"env={preset} seed={seed}", threshold, every)
         theirs = call("solve", peer=peer, env_id=env_id, threshold=threshold, every=peer_every, seed=seed)
         for agent, curve in (("rlloop", ours), (peer, theirs)):
             yield shown({"env": env_id, "threshold": threshold, "agent": agent, "seed": seed, "curve": curve})

@@ -41,7 +41,7 @@ class Explainer:
         actions = agent.actions.decode(paths.actions[:, 0, 0, 0, 0]).cpu().numpy()
         actions[0] = decision.action[0]  # the same, but for rounding
         plan = np.array([agent.actions.to_env(action) for action in actions])
-        centre, width = agent.model.decode(paths.states[1:, :, 0, 0, 0]).mean(1), torch.zeros(())
+        centre, width = agent.model.decode(paths.states[1:, :, 0, 0, 0]).mean(1), paths.rewards.new_zeros(())
         novelty = surprise = np.nan  # known dynamics have no data to go by
         if outlook is not None:
             width = outlook.half_widths(outlook.forecast(paths))[0]

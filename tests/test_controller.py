@@ -8,6 +8,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 import rlloop
+from rlloop.acting.agent import Situation
 from rlloop.run import checkpoint
 from rlloop.settings.loader import CONFIG_DIR
 
@@ -110,9 +111,9 @@ def test_a_reset_clears_one_envs_warm_start(run, planner):
     obs, fresh = np.stack([START, -START]) / 8, agent.start(2)
     warm = fresh
     for seed in range(2, 30):  # until no single search is likely to beat it
-        warm = agent.act(obs, np.zeros(2, bool), warm, seed)
+        warm = agent.act(Situation(obs, np.zeros(2, bool), warm), seed)
     mixed, cold, kept = (
-        agent.act(obs, np.array(first), plan, 1).plan
+        agent.act(Situation(obs, np.array(first), plan), 1).plan
         for first, plan in [([True, False], warm), ([False, False], fresh), ([False, False], warm)]
     )
     assert mixed[0].equal(cold[0]) and mixed[1].equal(kept[1]) and not (kept == cold).flatten(1).all(1).any()
@@ -161,3 +162,11 @@ def test_every_preset_composes_with_every_planner(preset, planner, tmp_path):
     for controller in (trained, swapped):
         assert controller._parts.config.planner.horizon == checkpoint.read(tmp_path)["config"]["planner"]["horizon"]
         assert controller.action_space.contains(controller.act(controller.observation_space.sample()))
+
+
+def test_predict_plans_for_a_large_batch_in_parts(tmp_path, monkeypatch):
+    controller, sizes = learn("Point-v0", tmp_path, "steps=200", "value=none", "model.updates=4"), []
+    act = controller._agent.act
+    monkeypatch.setattr(controller._agent, "act", lambda now, *rest: sizes.append(len(now.obs)) or act(now, *rest))
+    obs = np.random.default_rng(0).choice([-0.8, 0.8], (150, 2))
+    assert (controller.predict(obs)[0] * obs < 0).mean() > 0.9 and sizes == [64, 64, 22]

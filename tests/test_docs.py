@@ -18,7 +18,9 @@ from rlloop.support.keys import dotted
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
 
 
-@pytest.mark.parametrize("page", ["environments", "planners", "config", "runs", "datasets", "plants", "sweeps"])
+@pytest.mark.parametrize(
+    "page", ["environments", "planners", "config", "runs", "datasets", "plants", "equipment", "deploying", "sweeps"]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     blocks = re.findall(r"^```(python|bash|yaml)\n(.*?)^```", (ROOT / f"docs/{page}.md").read_text(), re.M | re.S)
@@ -41,7 +43,8 @@ def test_the_reference_lists_every_key_with_its_default():
     listed = {key: yaml.safe_load(default) for key, default in rows if "," not in default or "[" in default}
     tree = compose(["env=gym"])[0]
     tree["planner"] = {
-        key: tree["planner"][key] for key in ("horizon", "population", "iterations", "knots", "force_offsets")
+        key: tree["planner"][key]
+        for key in ("horizon", "population", "iterations", "knots", "force_offsets", "deadline_ms")
     }
     plain = {key: PLAIN[key] if value == "auto" and key in PLAIN else value for key, value in dotted(tree).items()}
     assert listed == plain | {"env.kwargs": {}, "model.kwargs": {}, "buffer.device": "${device}"}

@@ -88,4 +88,7 @@ def test_old_optimiser_states_keep_their_meaning(run):
     )
     for name in ("model.adam", "value.critics", "value.prior"):
         bias = 1 - torch.tensor([[0.9], [0.99]]) ** now[f"{name}.steps"]
-        torch.testing.assert_close(now[f"{name}.moments"] / bias, stored[f"{name}.moments"])
+        kept, old = (
+            (x[:, x[1] > 0]) for x in (now[f"{name}.moments"], stored[f"{name}.moments"])
+        )  # critics have grown
+        torch.testing.assert_close(kept / bias, old)

@@ -4,6 +4,7 @@ A row's serial number is the count of rows before it. rows/N.bin holds a fixed n
 """
 
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 
 from rlloop.data.buffer import ReplayBuffer
-from rlloop.run.files import writing
+from rlloop.run.files import keep_copy, writing
 from rlloop.support.errors import UserError
 
 FOLDER = "rows"
@@ -102,13 +103,15 @@ class Journal:
                 yield (*numbers, *map(bool, row["flags"][:2])), bool(row["back"])
 
     def cut(self) -> None:
-        """Drops from the files whatever follows the rows that have been loaded."""
+        """Sets aside whatever follows the rows that have been loaded. A file that loses a whole row is copied first."""
         for first, path in self._files():
             with writing(path):
-                if first >= self.written:
-                    path.unlink()
-                elif first + self._per_file > self.written:
-                    os.truncate(path, (self.written - first) * self._row.itemsize)
+                kept = max(self.written - first, 0) * self._row.itemsize
+                if (extra := path.stat().st_size - kept) >= self._row.itemsize:
+                    message = f"{path} has rows that this run cannot go on from; it is kept as {keep_copy(path).name}"
+                    warnings.warn(message, stacklevel=1)
+                if extra > 0:
+                    os.truncate(path, kept)
 
     def close(self) -> None:
         if self._open:

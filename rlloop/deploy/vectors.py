@@ -26,7 +26,7 @@ class Vectors(NamedTuple):
 def make_vectors(portable: Portable) -> Vectors:
     """Short episodes on the model itself, from states within its data."""
     parts, rng, rows = portable.parts, torch.Generator().manual_seed(0), []
-    model, actions, unknown = parts.model, parts.actions, torch.full((portable.sizes[1],), torch.nan)
+    model, actions, unknown = parts.model, parts.actions, torch.full_like(portable.neutral, torch.nan)
     assert model is not None
     for episode in range(_EPISODES):
         spread = torch.rand(model.state_size, generator=rng) * 2 - 1
@@ -38,5 +38,4 @@ def make_vectors(portable: Portable) -> Vectors:
             future = parts.agent.imagination.forecast(model.recall(obs[None], None), action[None, None])[0]
             obs, state = future[:, 0, 1].mean(0).nan_to_num(0, 0, 0), after
     reach = 2 * actions.half if isinstance(actions, BoxActions) else torch.ones(actions.width)
-    obs, previous, state, action, after = (torch.stack(column).numpy() for column in zip(*rows, strict=True))
-    return Vectors(obs, previous, state, action, after, 0.01 * reach.numpy())  # type: ignore[arg-type]
+    return Vectors._make([*(torch.stack(column).numpy() for column in zip(*rows, strict=True)), 0.01 * reach.numpy()])

@@ -30,12 +30,14 @@ class FusedCEM:
         if value is not None:
             net, units = value.critics, value.tensors()["units"].numpy()
             critics = (net.params.numpy(), np.array(net.sizes, np.int64), net.norm, units, np.float32(value.pessimism))
-        numbers = np.float32([goal.discount, goal.terminal_reward, goal.steps_forfeited * (goal.forfeit is not None)])
+        numbers = np.array(
+            [goal.discount, goal.terminal_reward, goal.steps_forfeited * (goal.forfeit is not None)], np.float32
+        )
         self._fixed = (rollout.model, rollout.prior, critics, (*numbers, model.reward_scale.view(1).numpy()))
         self._settings: dict[int, tuple] = {}
 
     def __call__(
-        self, z: Tensor, plan: Tensor, known: Tensor | None, rng: Generator, optimism: float
+        self, z: Tensor, plan: Tensor, proposals: Tensor | None, rng: Generator, optimism: float
     ) -> tuple[Tensor, Tensor, dict[str, Tensor], Tensor]:
         """What the planner gives, and then its best candidate[B,1,H,A]."""
         planner, imagination, batch, length = self._planner, self._imagination, len(z), plan[0].numel()
@@ -53,21 +55,21 @@ class FusedCEM:
             if len(ties):
                 ties[i] = imagination.actions.break_ties(torch.zeros(ties.shape[1:], dtype=torch.float32), rng)
             torch.from_numpy(noise[i]).normal_(generator=rng)
-        others = np.empty((batch, 0, length), np.float32) if known is None else _array(known, batch, -1, length)
+        others = np.empty((batch, 0, length), np.float32) if proposals is None else _array(proposals, batch, -1, length)
         start, luck = (
             (_array(z, batch, -1), _array(plan, batch, -1), others),
             (_array(draws, batch, -1, length), ties, noise),
         )
-        mean, best, score, std = cem(*self._fixed, self._settings_beside(plan, known), start, luck, float(optimism))
+        mean, best, score, std = cem(*self._fixed, self._settings_beside(plan, proposals), start, luck, float(optimism))
         mean, stats = mean.reshape(plan.shape), {"best_return": torch.from_numpy(score), "std": torch.from_numpy(std)}
         point, shifted = mean[:, 0, 0].clip(-1, 1), np.concatenate([mean[:, :, 1:], mean[:, :, -1:]], 2)
         return torch.from_numpy(point), torch.from_numpy(shifted), stats, torch.from_numpy(best.reshape(plan.shape))
 
-    def _settings_beside(self, plan: Tensor, known: Tensor | None) -> tuple[Any, ...]:
-        planner, count = self._planner, 0 if known is None else known.shape[1]
+    def _settings_beside(self, plan: Tensor, proposals: Tensor | None) -> tuple[Any, ...]:
+        planner, count = self._planner, 0 if proposals is None else proposals.shape[1]
         if count not in self._settings:
-            tables = (_array(x, -1) for x in (planner._weights, planner._ladder.beside(plan, known)))
-            numbers = np.float32([planner._momentum, planner._min_std])
+            tables = (_array(x, -1) for x in (planner._weights, planner._ladder.beside(plan, proposals)))
+            numbers = np.array([planner._momentum, planner._min_std], np.float32)
             self._settings[count] = (*tables, *numbers, self._members, self._horizon, self._offsets, np.float32(TIE))
         return self._settings[count]
 

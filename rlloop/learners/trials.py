@@ -48,7 +48,7 @@ class Trials:
             by_step(tried),
             by_step(returns[..., None]).where(finite, targets.mean()),
         )
-        weights = [torch.full_like(targets, 1 - self.share), finite * (self.share * batch / finite.shape[1])]
+        weights = [torch.full_like(targets, 1 - self.share), finite.float() * (self.share * batch / finite.shape[1])]
         best = tried.gather(1, returns.argmax(1)[:, None, None].expand(-1, 1, tried.shape[2]))
         rows = [torch.cat(pair, 1) for pair in zip(real, imagined, strict=True)]
         return rows, torch.cat(weights, 1), [by_step(starts[:, None]), by_step(best)]

@@ -15,7 +15,8 @@ from rlloop.run.files import keep_copy, replacing, writing
 from rlloop.support.errors import UserError
 
 NAME = "metrics.jsonl"
-Record = Mark = dict[str, Any]
+Record = dict[str, Any]
+Mark = dict[str, Any]
 
 
 class Logs:
@@ -24,7 +25,8 @@ class Logs:
         from tensorboard.compat.proto.summary_pb2 import Summary  # slow to import, and a controller needs none of it
         from torch.utils.tensorboard.summary import hparams
 
-        self._path, self._summary, records = folder / NAME, Summary, []
+        self._path, self._summary = folder / NAME, Summary
+        records: list[Record] = []
         with writing(self._path):
             data = self._path.read_bytes() if self._path.exists() else b""
             self._earlier = {events.name: events.stat().st_size for events in folder.glob(PATTERN) if _is_ours(events)}

@@ -192,7 +192,7 @@ def test_the_controllers_memory_is_the_past_that_it_was_shown(tmp_path):
     for i, obs in enumerate(readings):
         controller.act(obs, actions[i - 1] if i else None)
     recalled = controller._agent.model.recall(
-        torch.tensor(readings[-1:]).float(), controller._past((readings[:-1], actions[:-1]))
+        torch.tensor(readings[-1:]).float(), controller._reader.past((readings[:-1], actions[:-1]), 3)
     )
     torch.testing.assert_close(controller._last.carry[:, :-2], recalled[:, :-2])
 
@@ -257,8 +257,7 @@ def test_signals_may_be_keys_of_a_dict(tmp_path):
         ("limits.low=[2] limits.high=[1]", "lies above"),
         ("limits.move=[1,1,1]", "1 or 2 number"),
         ("move_cost=-1", "at least 0"),
-        ("model.history=2 backend=fused", "model.linear has no fast path"),
-        ("model.history=2 model.linear=false", "need model.linear=true"),
+        ("signals.setpoints=[1] model.linear=false", "need model.linear=true"),
         ("env.id=CartPole-v1 limits.move=1", "needs Box actions"),
         ("dataset=log.csv reward=toys.near_corner", "needs its columns named"),
         ("dataset=log.csv signals.outputs=[y] signals.actions=[u]", "with an env, a table needs reward="),

@@ -1,5 +1,7 @@
 """Finding hidden state, and the agent that then takes over."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -44,11 +46,15 @@ def test_a_run_resumes_exactly_before_at_and_after_the_finding(stop):
     call(train, "resume=parts", "steps=125")
     call(train, *COASTING, "hydra.run.dir=parts")
     assert training_state("parts") == training_state("whole")
-    assert "history: 2" in open("parts/config.yaml").read()  # noqa: SIM115
+    assert "history: 2" in Path("parts/config.yaml").read_text()
+
+
+def near_origin(obs, action, next_obs):
+    return -next_obs[:, 0].abs()
 
 
 def test_with_memory_it_stops_a_mass_whose_speed_is_hidden():
-    settings = {"steps": 400, "value": "none", "planner.horizon": 10, "eval.episodes": 0, "model.hidden": [32, 32]}
+    settings = {"steps": 400, "value": "none", "planner.horizon": 10, "eval.episodes": 0, "reward": near_origin}
     controller, env = rlloop.learn("Coasting-v0", settings), gym.make("Coasting-v0")
     obs = env.reset(seed=4)[0]
     for _ in range(25):

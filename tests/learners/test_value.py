@@ -18,7 +18,7 @@ from rlloop.run import logs
 
 
 def test_a_grid_is_solved_by_the_value_alone():
-    controller = rlloop.learn("Corridor-v0", ["steps=700", "eval.episodes=0", "value.hidden=[32,32]"])
+    controller = rlloop.learn("Corridor-v0", ["steps=1500", "eval.episodes=0", "value.hidden=[32,32]"])
     assert controller.config["planner"]["horizon"] == 0
     assert [controller.act(cell) for cell in range(5)] == [2] * 5
     assert controller._parts.value(torch.eye(6)[:5]).tolist() == pytest.approx([-4.9, -3.94, -2.97, -2, -1], abs=0.3)

@@ -19,7 +19,7 @@ from rlloop.run import files, logs
 
 
 def contents(run="run"):
-    return {file.name: file.read_bytes() for file in Path(run).iterdir()}
+    return {file.name: file.read_bytes() for file in Path(run).rglob("*") if file.is_file()}
 
 
 def test_a_run_whose_checkpoint_is_gone_is_refused_and_keeps_its_logs():
@@ -67,6 +67,7 @@ def test_an_older_checkpoint_and_a_users_own_events_cost_nothing():
     call(train, "resume=run", "steps=40")
     (mine,) = (name for name in before if name.endswith(".mine"))
     assert contents()[mine] == before[mine] and contents()["metrics.jsonl.1.bak"] == before["metrics.jsonl"]
+    assert contents()["000000000000.bin.1.bak"] == before["000000000000.bin"]
     assert len(list(Path("run").glob("events*"))) == 2
 
 
@@ -74,6 +75,8 @@ def test_any_zeroed_stretch_of_a_checkpoint_is_noticed():
     call(train, *POINT, "model.hidden=[64,64]", "hydra.run.dir=run")
     whole = Path("run/checkpoint.pt").read_bytes()
     for start in range(0, len(whole) - 4096, 6000):
+        if not any(whole[start : start + 4096]):  # zeros already
+            continue
         Path("run/checkpoint.pt").write_bytes(whole[:start] + bytes(4096) + whole[start + 4096 :])
         with pytest.raises(rlloop.UserError, match="damaged"):
             rlloop.load("run")
@@ -135,7 +138,7 @@ def test_a_disk_that_fills_at_any_point_gives_one_message():
     script = f"""
 import resource, signal, rlloop
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-for size in (0, 500, 2000, 8000, 40000):
+for size in (0, 500, 2000, 8000, 200000):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
     try:
         rlloop.learn(None, [*{POINT}, "backend=torch", "steps=1000", "learn.every=1", "checkpoint.every=0"])

@@ -92,26 +92,27 @@ def test_a_full_disk_leaves_the_last_checkpoint(monkeypatch):
 
 def test_a_folder_is_continued_but_never_overwritten():
     call(train, *POINT, "hydra.run.dir=run")
-    files = {file: file.read_bytes() for file in Path("run").iterdir()}
+    files = {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
     assert "seed is 0 there and 1 here" in refusal(*POINT, "seed=1", "hydra.run.dir=run")
     for change in ("planner=mppi", "env=pendulum", "value=none", "model.members=5", "buffer.capacity=9"):
         assert "holds a different run" in refusal("resume=run", change)
     with folder.locked(Path("run")):
         assert "another process" in refusal("resume=run")
-    assert files == {file: file.read_bytes() for file in Path("run").iterdir()}
+    assert files == {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
     call(train, *POINT, "steps=70", "hydra.run.dir=run")
     assert logs.read(Path("run"))[-1]["step"] == 70
     assert Path("run/metrics.jsonl").read_bytes().startswith(files[Path("run/metrics.jsonl")])
 
 
-def test_a_run_that_stopped_before_its_first_save_starts_again():
-    call(train, *POINT, "hydra.run.dir=run")
+@pytest.mark.parametrize(("history", "again"), [("auto", [*POINT, "hydra.run.dir=run"]), (1, ["resume=run"])])
+def test_a_run_that_stopped_before_its_first_save_starts_again(history, again):
+    call(train, *POINT, f"model.history={history}", "hydra.run.dir=run")
     before = training_state("run"), logged("run")
     written = Path("run/metrics.jsonl").read_bytes()
     Path("run/checkpoint.pt").unlink()
     Path("run/summary.json").unlink()
     with pytest.warns(UserWarning, match="starts again"):
-        call(train, "resume=run")
+        call(train, *again)
     assert Path("run/metrics.jsonl.1.bak").read_bytes() == written
     assert (training_state("run"), logged("run")) == before
 
