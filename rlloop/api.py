@@ -30,7 +30,7 @@ from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
 from rlloop.support.machine import computing
 
-_GOAL = ("reward", "termination", "discount", "terminal_reward")  # what the value was learned for
+_GOAL = ("reward", "termination", "discount", "terminal_reward", "forfeit")  # what the value was learned for
 _HORIZON_ALONE = 20  # the short horizon that goes with a leading prior is blind without it
 _MPC = ["env=gym", "value=none", "device=cpu", "planner.horizon=40", "planner.population=256", "planner.iterations=4"]
 

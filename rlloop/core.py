@@ -84,8 +84,9 @@ class Core:
     def conclude(self, ended: Sequence[Ended]) -> None:
         if ended:
             self.progress.pending |= episode_metrics("train", ended)
-        for episode in ended if self.quitting else ():
-            self.quitting.see(episode)  # type: ignore[union-attr]
+        if self.quitting:
+            for episode in ended:
+                self.quitting.see(episode)
 
     def learn_offline(self) -> Iterator[None]:
         """Pauses after each round."""

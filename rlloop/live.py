@@ -9,7 +9,7 @@ import torch
 
 from rlloop.acting.agent import Decision, Situation
 from rlloop.acting.recorder import Step
-from rlloop.assembly.live import Inline
+from rlloop.assembly.live import Actor, Inline
 from rlloop.controller import Controller
 from rlloop.support.errors import UserError
 
@@ -99,7 +99,7 @@ class Online(Controller):
             raise UserError(f"this agent is closed: call rlloop.online again, or rlloop.load({str(self.run_dir)!r})")
         self._take(self._learning.actor())
 
-    def _take(self, actor: Any) -> None:
+    def _take(self, actor: Actor) -> None:
         if actor.parts is not self._actor.parts:
             self._use(actor.parts)
         self._actor = actor

@@ -115,9 +115,8 @@ def build(
     twin = accelerator.search(planner, imagination, value, horizon, offsets) if plain and horizon else None
     search = (horizon, config.value.proposals if value else 0, offsets, knots, rate, twin)
     agent = Agent(Search(imagination, objective, value, planner, *search), accelerator, deadline and deadline / 1e3)
-    return Parts(
-        config, observation_space, actions, agent, ensemble, value, accelerator, Outlook(ensemble) if ensemble else None
-    )
+    outlook = Outlook(ensemble) if ensemble else None
+    return Parts(config, observation_space, actions, agent, ensemble, value, accelerator, outlook)
 
 
 def experience_of(parts: Parts) -> Experience:

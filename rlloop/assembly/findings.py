@@ -18,7 +18,8 @@ def awaits_rows(config: Config, sizes: Sizes) -> bool:
 
 
 def enough_rows(config: Config) -> int:
-    return min(max(config.explore.warmup, _FEWEST), memory.ROWS, config.buffer.capacity)
+    """A dataset is judged as it is, before any learning."""
+    return 1 if config.dataset else min(max(config.explore.warmup, _FEWEST), memory.ROWS, config.buffer.capacity)
 
 
 def findings(config: Config, buffer: ReplayBuffer, actions: Actions) -> dict[str, Any]:

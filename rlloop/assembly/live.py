@@ -117,7 +117,8 @@ class Beside(Inline):
         return Actor(lesson.parts, self._explorer, lesson.phase)
 
     def take(self, step: Step, continues: bool) -> None:
-        self._rows.put((step, continues))
+        if self._thread.is_alive():
+            self._rows.put((step, continues))
 
     def update(self) -> None:
         pass

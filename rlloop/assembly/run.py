@@ -27,6 +27,7 @@ from rlloop.assembly.sizes import make_buffer
 from rlloop.assembly.task import Task
 from rlloop.assembly.values import settle
 from rlloop.core import Core, Progress
+from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.datasets import Dataset
 from rlloop.data.journal import Journal
 from rlloop.data.storage import restore_buffer
@@ -53,51 +54,37 @@ def dataset_of(config: Config) -> Dataset | None:
 
 class Run:
     def __init__(self, config: Config, path: Path, task: Task, origin: Origin, saved: Saved, stack: ExitStack) -> None:
-        """The folder is locked. With neither envs nor spaces from a dataset, the task is a user's own loop."""
+        """The folder is locked. `stack` gets the files that are opened."""
         self.path, self.task, self._origin, training = path, task, origin, saved["training"] if saved else {}
-        self._sizes, began = Sizes.of(task.observation_space, task.action_space), time.perf_counter()
+        self._sizes, opening = Sizes.of(task.observation_space, task.action_space), Progress()
         self._found: dict[str, Any] = training.get("found", {})
-        config = self._settled(config, saved)
+        self._counts: dict[str, int] = training.get("table", {})
+        self._written: Config | None = None
+        with opening.timed("train_seconds"):
+            config = self._settled(config, saved)
         # The keys that were left at `auto`, until the first rows have shown whether the agent needs memory.
         self._open: list[str] = training.get("open", []) if saved else self._left_open(config)
-        settled = time.perf_counter()
-        self.parts = self._build(config)
-        compile_seconds = time.perf_counter() - settled
-
-        sizes = observation_size(task.observation_space), self.parts.actions.width
-        held = training["buffer"]["added"] if saved else origin.dataset.count() if origin.dataset else 0
-        coming = config.steps - (training.get("collector") or {}).get("steps", 0)
-        rows = config.buffer.capacity if task.online or training.get("online") else held + max(coming, 0)
-        recorder = Recorder(make_buffer(config, *sizes, rows + config.num_envs), config.num_envs)
-        self.journal = stack.enter_context(closing(Journal(path, *sizes)))
+        step = (training.get("collector") or {}).get("steps", 0)
+        with opening.timed("compile_seconds"):
+            self.parts = self._build(config)
+            recorder = Recorder(self._make_buffer(training, config.steps - step), config.num_envs)
+            pupil = make_pupil(self.parts, recorder.buffer)
+        self.journal = stack.enter_context(closing(Journal(path, self._sizes.observations, self.parts.actions.width)))
         self.collector = Collector(task.training, recorder, config.seed) if task.training else None
         watch = None if config.terminal_reward else QuittingWatch()
-        began_again = time.perf_counter()
-        pupil = make_pupil(self.parts, recorder.buffer)
-        compile_seconds += time.perf_counter() - began_again
         self.core = Core(recorder, pupil, self._log, self._reconsider, config.buffer.capacity, watch)
-        self._counts: dict[str, int] = training.get("table", {})
+
         if saved is not None:
             self._restore(saved)
-        elif isinstance(origin.dataset, Table):
-            self._counts, self.parts.sample_time = origin.dataset.counts(), origin.dataset.log.sample_time
-        self.core.progress.train_seconds += settled - began
-        self.core.progress.compile_seconds += compile_seconds
+        self.core.progress.train_seconds += opening.train_seconds
+        self.core.progress.compile_seconds += opening.compile_seconds
         self._rehearse()
         if origin.dataset is not None:
-            self._take_in(origin.dataset, saved is None, coming)
+            self._take_in(origin.dataset, saved is None, config.steps - step)
 
-        settings = checkpoint.plain(config.plain())
         folder.keep_edits(path, saved["config"] if saved else None, self.summary().keys())
-        logs = Logs(
-            path,
-            (training.get("collector") or {}).get("steps", 0),
-            training.get("log_bytes", 0),
-            training.get("log_mark"),
-            dotted(settings),
-        )
-        self._logs = stack.enter_context(closing(logs))
-        self._written: Config | None = None
+        marks, settings = (training.get("log_bytes", 0), training.get("log_mark")), checkpoint.plain(config.plain())
+        self._logs = stack.enter_context(closing(Logs(path, step, *marks, dotted(settings))))
         self.journal.cut()
 
     @property
@@ -191,6 +178,12 @@ class Run:
         batch = max(config.num_envs, min(config.eval.episodes, AT_ONCE))
         return build_fastest(config, self.task.observation_space, self.task.action_space, batch)
 
+    def _make_buffer(self, training: dict[str, Any], coming: int) -> ReplayBuffer:
+        config, dataset = self.config, self._origin.dataset
+        held = training["buffer"]["added"] if training else dataset.count() if dataset else 0
+        rows = config.buffer.capacity if self.task.online or training.get("online") else held + max(coming, 0)
+        return make_buffer(config, self._sizes.observations, self.parts.actions.width, rows + config.num_envs)
+
     def _rehearse(self) -> None:
         obs = self.collector.observe()[0] if self.collector else np.ones((1, self._sizes.observations), np.float32)
         with self.core.progress.timed("compile_seconds"):
@@ -219,6 +212,8 @@ class Run:
             assert function is not None
             return function(*(torch.tensor(x, device=agent.device) for x in rows)).detach().cpu().numpy()
 
+        if new and isinstance(dataset, Table):
+            self._counts, self.parts.sample_time = dataset.counts(), dataset.log.sample_time
         if new:
             dataset.fill(buffer, self.task.observation_space, self.task.action_space, reward if config.reward else None)
         if buffer.size + coming / config.env.action_repeat > config.buffer.capacity:

@@ -62,7 +62,7 @@ def settle(
         recipe = {"value.imagined": 1 - config.value.real_weight}
         recipe |= kind_of(config).recipe(sizes, config.env.action_repeat)
         if not recipe.get("planner.horizon", 1) and config.needs_search:
-            del recipe["planner.horizon"]
+            del recipe["planner.horizon"], recipe["value.horizon"]
         # A user's own warm-up is not drawn out.
         config = config.following(recipe | found | ({} if "explore.warmup" in config.auto else {"explore.episodes": 0}))
         if config.discount == 1:

@@ -37,11 +37,14 @@ class Fused(Accelerator):
         return (FusedTrainer if self._in_kernels else TapedTrainer)(network, weight_decay)
 
     def rollout(self, model: Ensemble, actions: Actions, value: Value | None) -> Rollout:
-        return (FusedPlantRollout if isinstance(model, Plant) else FusedRollout)(model, actions, value)  # type: ignore[arg-type]
+        if isinstance(model, Plant):
+            return FusedPlantRollout(model, actions, value)
+        return FusedRollout(model, actions, value)
 
     def search(self, planner: Planner, imagination: Imagination, *settings: Any) -> WholeSearch | None:
-        plain = type(planner) is CEM and not isinstance(imagination.model, Plant)
-        return FusedCEM(planner, imagination, *settings) if plain and self._in_kernels else None  # type: ignore[arg-type]
+        if type(planner) is CEM and self._in_kernels and not isinstance(imagination.model, Plant):
+            return FusedCEM(planner, imagination, *settings)
+        return None
 
     def steps(self, name: str) -> Callable[..., Tensor] | None:
         if not self._in_kernels:

@@ -40,30 +40,27 @@ class FusedCEM:
         self, z: Tensor, plan: Tensor, proposals: Tensor | None, rng: Generator, optimism: float
     ) -> tuple[Tensor, Tensor, dict[str, Tensor], Tensor]:
         """What the planner gives, and then its best candidate[B,1,H,A]."""
-        planner, imagination, batch, length = self._planner, self._imagination, len(z), plan[0].numel()
-        draws, count = planner._noise.draw(batch, planner._iterations * planner._population, rng), planner._population
-        shape = (
-            self._horizon * imagination.sample_noise,
-            self._members,
-            batch,
-            imagination.particles**imagination.sample_noise,
-            z.shape[1],
-        )
-        ties = np.empty((planner._iterations * bool(imagination.actions.groups), batch, count, length), np.float32)
-        noise = np.empty((planner._iterations, *shape), np.float32)
-        for i in range(planner._iterations if len(ties) or shape[0] else 0):
-            if len(ties):
-                ties[i] = imagination.actions.break_ties(torch.zeros(ties.shape[1:], dtype=torch.float32), rng)
-            torch.from_numpy(noise[i]).normal_(generator=rng)
+        batch, length = len(z), plan[0].numel()
         others = np.empty((batch, 0, length), np.float32) if proposals is None else _array(proposals, batch, -1, length)
-        start, luck = (
-            (_array(z, batch, -1), _array(plan, batch, -1), others),
-            (_array(draws, batch, -1, length), ties, noise),
-        )
+        start, luck = (_array(z, batch, -1), _array(plan, batch, -1), others), self._luck(z, length, rng)
         mean, best, score, std = cem(*self._fixed, self._settings_beside(plan, proposals), start, luck, float(optimism))
         mean, stats = mean.reshape(plan.shape), {"best_return": torch.from_numpy(score), "std": torch.from_numpy(std)}
         point, shifted = mean[:, 0, 0].clip(-1, 1), np.concatenate([mean[:, :, 1:], mean[:, :, -1:]], 2)
         return torch.from_numpy(point), torch.from_numpy(shifted), stats, torch.from_numpy(best.reshape(plan.shape))
+
+    def _luck(self, z: Tensor, length: int, rng: Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        planner, imagination, (batch, size) = self._planner, self._imagination, z.shape
+        rounds, count, noisy = planner._iterations, planner._population, imagination.sample_noise
+        draws = _array(planner._noise.draw(batch, rounds * count, rng), batch, -1, length)
+        ties = np.zeros((rounds if imagination.actions.groups else 0, batch, count, length), np.float32)
+        horizon, particles = (self._horizon, imagination.particles) if noisy else (0, 1)
+        noise = np.empty((rounds, horizon, self._members, batch, particles, size), np.float32)
+        for i in range(rounds):
+            if len(ties):
+                ties[i] = imagination.actions.break_ties(torch.from_numpy(ties[i]), rng)
+            if noisy:
+                torch.from_numpy(noise[i]).normal_(generator=rng)
+        return draws, ties, noise
 
     def _settings_beside(self, plan: Tensor, proposals: Tensor | None) -> tuple[Any, ...]:
         planner, count = self._planner, 0 if proposals is None else proposals.shape[1]

@@ -50,14 +50,7 @@ class ValueLearner:
 
     def update(self, source: Sampler, rng: Generator, steps: int, optimism: float = 0.0) -> Metrics:
         rates = falling_rates(self._learning_rate, steps, self._slow.params.device)
-        batches = self._experience.windows(
-            source,
-            rates,
-            self._batch_size,
-            self._horizon,
-            rng,
-            _GROUP,
-        )
+        batches = self._experience.windows(source, rates, self._batch_size, self._horizon, rng, _GROUP)
         losses = [self.step(some, rng, optimism, *windows)[0].clone() for windows, some in batches]
         return dict(zip(("value/loss", "value/prior_loss"), torch.stack(losses).mean(0).tolist(), strict=True))
 
@@ -78,8 +71,9 @@ class ValueLearner:
         lessons = torch.cat([value.normalise(shown[0]), shown[1]], 2).mT if self._trials else tables[:, :-2]
         if self._twin:
             losses = self._twin(self._critics, self._prior, tables, lessons, rates, value.actions.groups, *self._pulls)
-        for table, lesson, rate in () if self._twin else zip(tables, lessons, rates, strict=True):
-            losses = torch.stack(self._descend(table[:-2], table[-2], table[-1], lesson[:size], lesson[size:], rate))
+        else:
+            for table, lesson, rate in zip(tables, lessons, rates, strict=True):
+                losses = self._descend(table[:-2], table[-2], table[-1], lesson[:size], lesson[size:], rate)
         self._slow.params.lerp_(value.critics.params, 1 - (1 - self._follow) ** count)
         return (losses,)
 
@@ -95,14 +89,15 @@ class ValueLearner:
 
     def _descend(
         self, pairs: Tensor, targets: Tensor, weights: Tensor, states: Tensor, taken: Tensor, rate: Tensor
-    ) -> list[Tensor]:
+    ) -> Tensor:
         """The critics on pairs[Z+A,M], targets[M] and weights[M]; the prior on states[Z,N], shown taken[A,N]."""
         value, size = self._value, len(states)
-        if not isinstance(value, ChoiceValue):
-            figure = self._critics.step(critic_loss, pairs, targets, weights, rate=rate)
-            return [
-                figure,
-                self._prior.step(prior_loss, states, value.critics, states, taken, *self._pulls, rate=rate),
-            ]
-        figure = self._critics.step(choice_loss, pairs[:size], value.picks(pairs[size:]), targets, weights, rate=rate)
-        return [figure, self._prior.step(squared_loss, states, value.greedy(value.critics(states)), rate=rate)]
+        if isinstance(value, ChoiceValue):
+            first = self._critics.step(
+                choice_loss, pairs[:size], value.picks(pairs[size:]), targets, weights, rate=rate
+            )
+            second = self._prior.step(squared_loss, states, value.greedy(value.critics(states)), rate=rate)
+        else:
+            first = self._critics.step(critic_loss, pairs, targets, weights, rate=rate)
+            second = self._prior.step(prior_loss, states, value.critics, states, taken, *self._pulls, rate=rate)
+        return torch.stack([first, second])

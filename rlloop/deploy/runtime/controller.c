@@ -22,11 +22,14 @@
 #define FMA(a, b, c) ((a) * (b) + (c))
 #endif
 
+/* A part that a controller lacks has a count or a flag of 0, so its loops run no times and compile to nothing. */
 #define EACH(i, n) for (int i = 0; i < (n); i++)
 #define LANE for (int l = 0; l < LANES; l++)
 #define AT(x, row) (x)[(row) * LANES + l]
 #define ATLEAST1(n) ((n) > 0 ? (n) : 1)
 #define LENGTH (STEPS * COLUMNS) /* of a candidate */
+
+static float square(float x) { return x * x; }
 
 static float clamp(float x, float low, float high) {
     x = x < low ? low : x;
@@ -43,7 +46,9 @@ static uint32_t reserve(Luck *luck, uint32_t count) {
     return first;
 }
 
-static float normal(const Luck *luck, uint32_t place) { return TABLE[(luck->start + place % DRAWS * luck->stride) % DRAWS]; }
+static float normal(const Luck *luck, uint32_t place) {
+    return TABLE[(luck->start + place % DRAWS * luck->stride) % DRAWS];
+}
 
 static float uniform(const Luck *luck, uint32_t place) {
     float x = 64 * normal(luck, place);
@@ -189,12 +194,14 @@ static void step(int member, float *z, const float *points, const float *noise, 
             }
         }
     }
-    EACH(i, 2) LANE AT(heads, i) = VIEWS ? FMA(AT(y, PREDICTED + i), TARGET_STD[PREDICTED + i], TARGET_MEAN[PREDICTED + i]) : 0;
+    for (int o = PREDICTED; o < PREDICTED + 2; o++)
+        LANE AT(heads, o - PREDICTED) = VIEWS ? FMA(AT(y, o), TARGET_STD[o], TARGET_MEAN[o]) : 0;
     LANE AT(heads, 2) = CAN_END && AT(y, PREDICTED + 2) > 0;
     if (PLANT && HISTORY > 1) {
         float *earlier = z + HISTORY * OBSERVED * LANES;
         memmove(z + OBSERVED * LANES, z, sizeof(float) * (HISTORY - 1) * OBSERVED * LANES);
-        for (int i = (HISTORY - 1) * POINTS - 1; i >= 0; i--) LANE AT(earlier, i) = i < POINTS ? AT(points, i) : AT(earlier, i - POINTS);
+        for (int i = (HISTORY - 1) * POINTS - 1; i >= 0; i--)
+            LANE AT(earlier, i) = i < POINTS ? AT(points, i) : AT(earlier, i - POINTS);
     }
     EACH(o, PREDICTED) LANE AT(z, o) += PLANT ? MOVING[o] * AT(change, o) : AT(change, o);
 }
@@ -319,13 +326,15 @@ typedef struct { /* one member's future, for each lane */
 } Particle;
 
 /* One step of a particle. Adds its reward and its breach, and leaves in `points` what was applied. */
-static void advance(Particle *own, int member, int h, float *points, const float *noise, float *returns, float *breaches) {
+static void advance(Particle *own, int member, int h, float *points, const float *noise,
+                    float *returns, float *breaches) {
     float heads[3 * LANES], cost[LANES] = {0}, paid[LANES] = {0}, action[ACTIONS];
     EACH(a, POINTS * !DISCRETE) LANE AT(points, a) = clamp(AT(points, a), -1, 1);
     if (DISCRETE || COARSE || CHARGES_MOVES) LANE {
         decode(points + l, LANES, action);
         if (DISCRETE || COARSE) encode(action, points + l, LANES);
-        EACH(v, ACTIONS * CHARGES_MOVES) cost[l] += isnan(own->last[l][v]) ? 0 : MOVE_COST[v] * fabsf(action[v] - own->last[l][v]);
+        EACH(v, ACTIONS * CHARGES_MOVES)
+            cost[l] += isnan(own->last[l][v]) ? 0 : MOVE_COST[v] * fabsf(action[v] - own->last[l][v]);
         memcpy(own->last[l], action, sizeof action);
     }
     step(member, own->z, points, noise, heads);
@@ -345,7 +354,8 @@ static void advance(Particle *own, int member, int h, float *points, const float
 }
 
 /* Where the members disagree, an agent that has learned only from logs expects less. */
-static void doubt(const Particle *members, float change[MEMBERS][PREDICTED * LANES], float worth[MEMBERS][LANES], float *returns) {
+static void doubt(const Particle *members, float change[MEMBERS][PREDICTED * LANES], float worth[MEMBERS][LANES],
+                  float *returns) {
     float mean[PREDICTED * LANES] = {0};
     EACH(e, MEMBERS) EACH(o, PREDICTED) LANE {
         AT(change[e], o) = (AT(members[e].z, o) - AT(change[e], o)) * TARGET_INVERSE[o];
@@ -360,7 +370,8 @@ static void doubt(const Particle *members, float change[MEMBERS][PREDICTED * LAN
 
 /* Sums of the returns and the breaches of the tile that starts at candidate `first`, over all particles.
  * With `applied`, it instead gives the points of the first particle, [count][LENGTH]. */
-static void unroll(const Situation *now, const Batch *batch, int first, float *returns, float *breaches, float *applied) {
+static void unroll(const Situation *now, const Batch *batch, int first,
+                   float *returns, float *breaches, float *applied) {
     EACH(p, applied ? 1 : PARTICLES) {
         Particle members[MEMBERS];
         float held[LANES][ACTIONS], asked[POINTS * LANES], points[POINTS * LANES], noise[PREDICTED], values[LANES];
@@ -376,7 +387,8 @@ static void unroll(const Situation *now, const Batch *batch, int first, float *r
             EACH(e, applied ? 1 : MEMBERS) {
                 if (batch->follows_prior) prior(members[e].z, points);
                 EACH(a, POINTS) LANE AT(points, a) = AT(asked, a) + (batch->follows_prior ? AT(points, a) : 0);
-                EACH(o, PREDICTED * NOISY) noise[o] = normal(&now->luck, batch->noise + (uint32_t)(((h * MEMBERS + e) * PARTICLES + p) * SIZE + o));
+                uint32_t draws = batch->noise + (uint32_t)((h * MEMBERS + e) * PARTICLES + p) * SIZE;
+                EACH(o, PREDICTED * NOISY) noise[o] = normal(&now->luck, draws + (uint32_t)o);
                 if (DOUBTS) memcpy(before[e], members[e].z, sizeof before[e]);
                 if (DOUBTS) LANE worth[e][l] = members[e].weight[l] * members[e].alive[l];
                 advance(&members[e], e, h, points, NOISY ? noise : NULL, returns, breaches);
@@ -405,7 +417,8 @@ static Batch batch_of(Situation *now, const float *candidates, int count, int fo
 /* The prior's own rollout, and then ones that it steers back after a random first push. */
 static void propose(Situation *now, float *known) {
     float offsets[ATLEAST1(PROPOSALS) * LENGTH] = {0}, unused[2][LANES] = {{0}};
-    uint32_t sizes = reserve(&now->luck, ATLEAST1(PROPOSALS) - 1), pushes = reserve(&now->luck, (ATLEAST1(PROPOSALS) - 1) * POINTS);
+    uint32_t sizes = reserve(&now->luck, ATLEAST1(PROPOSALS) - 1);
+    uint32_t pushes = reserve(&now->luck, (ATLEAST1(PROPOSALS) - 1) * POINTS);
     EACH(k, PROPOSALS - 1) EACH(a, POINTS) {
         float size = 2 * expf(uniform(&now->luck, sizes + (uint32_t)k) * logf(0.03f));
         offsets[(k + 1) * LENGTH + a] = size * normal(&now->luck, pushes + (uint32_t)(k * POINTS + a));
@@ -418,15 +431,17 @@ static void propose(Situation *now, float *known) {
 static void score(Situation *now, const float *candidates, const float *known, float *scores) {
     float returns[POPULATION + LANES] = {0}, breaches[POPULATION + LANES] = {0}, size = 0;
     Batch batch = batch_of(now, candidates, POPULATION, OFFSETS);
-    for (int first = 0; first < POPULATION; first += LANES) unroll(now, &batch, first, returns + first, breaches + first, NULL);
+    for (int first = 0; first < POPULATION; first += LANES)
+        unroll(now, &batch, first, returns + first, breaches + first, NULL);
     EACH(n, POPULATION) {
         returns[n] /= MEMBERS * PARTICLES, breaches[n] /= MEMBERS * PARTICLES;
         if (isfinite(returns[n])) size = fmaxf(size, fabsf(returns[n]));
     }
     EACH(n, POPULATION) {
         float apart = 0;
-        EACH(d, LENGTH * (VALUED && KNOWN && !SHAPES)) apart += (candidates[n * LENGTH + d] - known[d]) * (candidates[n * LENGTH + d] - known[d]);
-        scores[n] = returns[n] - (breaches[n] + (breaches[n] > 0)) * (2 * size + VALUE_SCALE + 1e-20f) - TIE * VALUE_SCALE * apart / LENGTH;
+        EACH(d, LENGTH * (VALUED && KNOWN && !SHAPES)) apart += square(candidates[n * LENGTH + d] - known[d]);
+        scores[n] = returns[n] - (breaches[n] + (breaches[n] > 0)) * (2 * size + VALUE_SCALE + 1e-20f);
+        scores[n] -= TIE * VALUE_SCALE * apart / LENGTH;
         if (!isfinite(scores[n])) scores[n] = -INFINITY;
     }
 }
@@ -443,7 +458,7 @@ static void refit(const float *candidates, float *scores, float *mean, float *st
     EACH(d, LENGTH) {
         float centre = 0, squares = 0;
         EACH(k, count) centre += candidates[order[k] * LENGTH + d] * RANK_WEIGHTS[k] / total;
-        EACH(k, count) squares += (candidates[order[k] * LENGTH + d] - centre) * (candidates[order[k] * LENGTH + d] - centre);
+        EACH(k, count) squares += square(candidates[order[k] * LENGTH + d] - centre);
         float spread = sqrtf(squares / (float)count);
         mean[d] = centre + MOMENTUM * (mean[d] - centre);
         std[d] = fmaxf(spread + MOMENTUM * (std[d] - spread), MIN_STD);
@@ -463,8 +478,9 @@ static void search(Situation *now, float *mean) {
         EACH(n, POPULATION) EACH(c, COLUMNS) {
             const float *given = n == 0 || n >= kept ? mean : n < own ? best : known + (n - own) * LENGTH;
             float smooth[STEPS] = {0};
+            uint32_t first = draws + (uint32_t)((iteration * POPULATION + n) * COLUMNS + c) * STEPS;
             EACH(k, n < kept ? 0 : STEPS) {
-                float white = normal(&now->luck, draws + (uint32_t)(((iteration * POPULATION + n) * COLUMNS + c) * STEPS + k));
+                float white = normal(&now->luck, first + (uint32_t)k);
                 EACH(h, STEPS) smooth[h] = FMA(white, COLOUR[k * STEPS + h], smooth[h]);
             }
             EACH(h, STEPS) {
