@@ -1,6 +1,7 @@
 """Plants against tuned PI loops: python -m experiments.plants CASE [CASE ...] [--log FILE]
 
-`heater` and `rooms` learn from a day's log under PI, which is made here; `--log` gives the heater another.
+`heater` and `rooms` learn from a day's log under PI, which is made here; `--log` gives the heater another, and
+`longer` times ten days of it.
 The others learn the heater from steps of their own: `online` with the reward, the roles and the limit given, `unaided`
 with nothing, and `warmed` with the limit and its PI.
 """
@@ -18,7 +19,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 import rlloop
-from experiments.common import HERE, peak_mb, save, scratch, shown
+from experiments.common import HERE, in_fresh_process, peak_mb, save, scratch, shown
 from experiments.heater import LIMIT, PI, Heater
 from experiments.rooms import MOVE_COST, Rooms, TwoPIs
 from rlloop.data.storage import stored_buffer
@@ -77,10 +78,12 @@ def rooms_pi(settings: np.ndarray) -> Callable[[list], Policy]:
     return start
 
 
-def write_log(file: Path, env: Any, start: Callable[[list], Policy], header: str, columns: int) -> None:
+def write_log(
+    file: Path, env: Any, start: Callable[[list], Policy], header: str, columns: int, count: int = DAY
+) -> None:
     obs, rows = env.reset(seed=500)[0], []
     policy = start([env])
-    for step in range(DAY):
+    for step in range(count):
         action = policy(obs[None])[0].round(2)
         rows.append([10 * step, *obs[:columns], *action])
         obs = env.step(action)[0]
@@ -128,6 +131,19 @@ def warmed(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
         yield row | {"readings_over_in_training": int((readings > LIMIT).sum())}
 
 
+def growth(rows: int, folder: str) -> dict[str, float]:
+    idle, began = peak_mb(), time.process_time()
+    settings = f"dataset={folder}/{rows}.csv signals.time=timestamp {BOUNDS} {HEATER} hydra.run.dir={folder}/{rows}"
+    rlloop.learn(None, settings.split())
+    return {"rows": rows, "cpu_seconds": time.process_time() - began, "mb_above_idle": peak_mb() - idle}
+
+
+def longer(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
+    for rows in (DAY, 10 * DAY):
+        write_log(root / f"{rows}.csv", Heater(length=rows), heater_pi, "TIC101.PV,TIC101.SP,TIC101.OP", 2, rows)
+        yield in_fresh_process(growth, rows, str(root))
+
+
 def rooms(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
     def cost(settings: np.ndarray) -> float:
         return judge(Rooms, rooms_pi(settings), range(20))["cost"]
@@ -139,7 +155,7 @@ def rooms(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
 
 
 def main() -> None:
-    cases = {"heater": heater, "online": online, "unaided": unaided, "warmed": warmed, "rooms": rooms}
+    cases = {"heater": heater, "online": online, "unaided": unaided, "warmed": warmed, "longer": longer, "rooms": rooms}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=cases)
     parser.add_argument("--log", type=Path)

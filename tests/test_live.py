@@ -229,3 +229,24 @@ def test_a_resume_can_be_kept_from_sending_old_actions(replay, sent, monkeypatch
     monkeypatch.setattr(toys.Point, "step", lambda self, action: steps.append(action) or step(self, action))
     call(train, "resume=run", "steps=4", f"checkpoint.replay={replay}")
     assert len(steps) == sent + 1 and stored("run")["truncated"][2] == (not sent)
+
+
+def same_parity(obs):
+    return (obs["cell"] + len(obs["flags"])) % 3
+
+
+def test_a_policy_gets_the_envs_own_kind_of_observation():
+    space = spaces.Dict({"cell": spaces.Discrete(3, start=4), "flags": spaces.MultiBinary(2)})
+    settings = {"explore.policy": same_parity, "explore.correlation": 1}
+    with rlloop.online(space, spaces.Discrete(3), settings) as agent:
+        assert [agent.act({"cell": cell, "flags": [0, 1]}) for cell in (4, 5, 6)] == [0, 1, 2]
+
+
+def test_it_goes_on_from_a_table_with_named_readings_and_the_tables_reward():
+    settings = [f"resume={ROOT / 'tests/fixtures/table3'}", "hydra.run.dir=rig"]
+    with rlloop.online(spaces.Box(0, 150, (2,)), spaces.Box(0, 100, (1,)), settings) as agent:
+        assert agent.act({"PV": 60, "SP": 80}, previous_action=[40]) > 45 and agent.sample_time == 10
+        agent.record({"PV": 60, "SP": 80}, [50], None, [61, 80])
+        with pytest.raises(rlloop.UserError, match="850 in PV"):
+            agent.act([850, 80])
+    assert stored("rig")["rewards"][-1] == -19 and len(stored("rig")["rewards"]) == 600

@@ -85,7 +85,7 @@ class Explorer:
     def state_dict(self) -> dict[str, Any]:
         last = {"action": torch.tensor(self.last.action), "plan": self.last.plan, "carry": self.last.carry}
         own = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in last.items()}
-        own |= {"tally": self.habits.tally.counts} if self.habits.tally else {}
+        own |= {"tally": self.habits.tally.table} if self.habits.tally else {}
         return own | {"noise": self._noise, "decisions": self._decisions, "fresh": self._fresh}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -95,7 +95,7 @@ class Explorer:
         self._noise = self._next_noise = state["noise"]
         self._decisions, self._fresh = state["decisions"], state.get("fresh", False)
         if self.habits.tally and "tally" in state:
-            self.habits.tally.counts.copy_(state["tally"])
+            self.habits.tally.table.copy_(state["tally"])
 
     def _wandered(self, now: Situation, seed: int, correlation: float) -> np.ndarray:
         codec, first = self._actions, torch.from_numpy(now.first)[:, None]

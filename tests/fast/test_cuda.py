@@ -217,3 +217,22 @@ def test_a_run_moves_between_devices(where):
     call(train, "resume=run", "device=cpu", "steps=80")
     call(train, "resume=run", "device=cuda", "steps=100")
     assert training_state("run")["/training/collector/steps"] == 100
+
+
+@pytest.mark.parametrize(
+    ("overrides", "space"),
+    [
+        ("signals.setpoints=[1] model.history=3", SPACES[0]),
+        ("model.history=2 model.linear=false", SPACES[1]),
+        (ACTIONS, SPACES[1]),
+        (f"{ACTIONS} planner.horizon=0", SPACES[1]),
+    ],
+    ids=str,
+)
+def test_memory_and_choices_can_be_captured_too(overrides, space):
+    parts = make_parts(*overrides.split(), action_space=space)
+    backends.verify_captured(parts.config, parts.observation_space, space)
+    agent = make_parts(*overrides.split(), backend="cuda_trimmed", action_space=space, device=META).agent
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        inputs = torch.zeros(2, 4 + agent.actions.width, device=META)
+        assert agent.decide(inputs, *agent.start(2)[1:3], torch.Generator(), 1.0)[0].device == META

@@ -11,6 +11,7 @@ from helpers import ACTIONS, first_decision, learn, make_parts
 
 import rlloop
 from rlloop import ReplayBuffer
+from rlloop.acting.tally import Tally
 from rlloop.assembly.build import build_learners, experience_of
 from rlloop.data.sampler import Uniform
 from rlloop.learners.idling import Idling
@@ -75,3 +76,11 @@ def test_idling_pays_while_only_the_actions_change_the_reward(reward, ends, pays
 def test_meanwhile_the_agent_wanders():
     learn("MountainCarContinuous-v0", "run", "steps=60")
     assert not any("planner/latency_ms" in line for line in logs.read(Path("run")))
+
+
+def test_the_tally_asks_for_untried_choices_in_states_that_recur_and_in_no_others():
+    tally, rng, first = Tally(1024, 1), np.random.default_rng(0), torch.eye(1024)[:1]
+    for obs in rng.integers(0, 2, (300, 1, 40)):  # five times as many states as rows
+        assert not tally.neglected(obs).any()
+        tally.add(obs, first)
+    assert tally.neglected(obs)[0].tolist() == [False] + [True] * 1023
