@@ -13,6 +13,7 @@ from rlloop.run import checkpoint, folder, logs
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
 
+RETURN = "eval/return"
 _IGNORED = ("seed", "resume", "checkpoint")
 
 
@@ -22,7 +23,7 @@ class Run:
     env: str
     seed: int
     settings: dict[str, Any]
-    curve: np.ndarray  # [evaluations,3] step, seconds of training, return
+    curve: np.ndarray  # [evaluations,3] step, seconds of training, the metric
 
 
 @dataclass
@@ -31,8 +32,12 @@ class Group:
     label: str
     runs: list[Run]
 
+    @property
+    def finals(self) -> np.ndarray:
+        return np.array([run.curve[-1, 2] for run in self.runs])
 
-def find_runs(roots: Sequence[Path]) -> tuple[list[Run], dict[Path, str]]:
+
+def find_runs(roots: Sequence[Path], metric: str = RETURN) -> tuple[list[Run], dict[Path, str]]:
     """The finished runs under `roots`, and why each other one is left out."""
     paths: dict[Path, Path] = {}
     for root in roots:
@@ -45,7 +50,7 @@ def find_runs(roots: Sequence[Path]) -> tuple[list[Run], dict[Path, str]]:
     runs, left_out = [], {}
     for path in sorted(paths.values()):
         try:
-            runs.append(_read(path))
+            runs.append(_read(path, metric))
         except UserError as error:
             left_out[path] = str(error)
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -83,7 +88,7 @@ def _telling_keys(configs: list[dict[str, Any]]) -> list[str]:
     return [key for key in keys if key == "planner" or tells(key)]
 
 
-def _read(path: Path) -> Run:
+def _read(path: Path, metric: str) -> Run:
     if (path / folder.FAILURE).exists():
         raise UserError("failed: " + (path / folder.FAILURE).read_text(encoding="utf-8").strip().splitlines()[-1])
     config = folder.read_config(path)
@@ -93,13 +98,16 @@ def _read(path: Path) -> Run:
     if not summary["finished"] or summary["steps"] < config["steps"]:
         raise UserError(f"unfinished: saved at step {summary['steps']} of {config['steps']}")
     saved = checkpoint.read(path, lazy=True) if (path / checkpoint.NAME).exists() else {}
-    curve = [
-        [line["step"], line["train/seconds"], line["eval/return"]] for line in logs.read(path) if "eval/return" in line
-    ]
-    if summary["eval_return"] is None:
+    lines, evaluated = logs.read(path), metric.startswith("eval/")
+    curve = [[line["step"], line["train/seconds"], line[metric]] for line in lines if line.get(metric) is not None]
+    if evaluated and summary["eval_return"] is None:
         raise UserError("it was not evaluated at its last step")
-    if not curve or curve[-1][0] != summary["steps"]:
+    if evaluated and not any(line["step"] == summary["steps"] and RETURN in line for line in lines):
         raise UserError(f"damaged: {logs.NAME} ends before the last evaluation")
+    if not curve:
+        raise UserError(
+            f"it logs no {metric}, but {', '.join(sorted({k for line in lines for k in line if '/' in k}))}"
+        )
     settings = {key: value for key, value in dotted(config).items() if not under(key, _IGNORED)}
     target = settings.pop("planner._target_")
     settings = {"planner": NAMES.get(target, target)} | settings

@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 import shutil
@@ -7,11 +8,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import POINT, call, learn, refusal, spawn, training_state
+from scipy.stats import trim_mean
 
 from rlloop import report, train
 from rlloop.commands import sweep
 from rlloop.results.runs import find_runs, group_runs
-from rlloop.results.statistics import first_reaching, interquartile_mean
+from rlloop.results.statistics import across_seeds, across_tasks, first_reaching
 from rlloop.run import logs
 
 SWEEP = ["-m", *POINT, "steps=40", "eval.episodes=2", "eval.every=20", "hydra.sweep.dir=sweep"]
@@ -75,13 +77,34 @@ def test_the_report_groups_by_what_differs_and_lists_the_rest(capsys):
     assert "planner=cem" in capsys.readouterr().out and Path("sweep/curves.png").stat().st_size
 
 
+def test_a_report_across_envs_with_published_scores_another_metric_and_names_as_text():
+    call(train, *SWEEP, "env.id=toys:Point-v0,toys:Cliff-v0", "seed=0,1")
+    Path("peers.csv").write_text("Peers\nTask;Method;Score\npoint;=1+1;-2,5\nPOINT-v3;slow;-9\n")
+    with pytest.warns(UserWarning, match="no task for toys:Cliff-v0"):
+        call(report, "sweep", "--metric=eval/length", "--published=peers.csv")
+    cliff, point, mean, _ = csv.DictReader(Path("sweep/report.csv").read_text("utf-8-sig").splitlines())
+    lengths = [logs.read(run)[-1]["eval/length"] for run in runs()]
+    assert float(mean["value"]) == pytest.approx(np.mean(lengths)) and mean["env"] == "2 envs"
+    assert (point["published_method"], point["published_score"], cliff["band"]) == ("'=1+1", "-2.5", "range of seeds")
+    assert "95%" not in Path("sweep/report.md").read_text() and Path("sweep/curves.pdf").read_bytes()[:4] == b"%PDF"
+    assert "no run is finished with eval/typo" in refusal("sweep", "--metric=eval/typo", module=report)
+
+
 def test_a_report_of_nothing():
     assert "no runs" in refusal(".", module=report) and "not a folder" in refusal("nowhere", module=report)
 
 
 def test_statistics_by_hand():
-    centre, low, high = interquartile_mean(np.array([-900.0, 1, 2, 3, 4, 5, 6, 900]))
-    assert low < centre == 3.5 < high
+    centre, low, high, band = across_seeds(np.array([-900.0, 1, 2, 3, 4, 5, 6, 900]))
+    assert low < centre == 3.5 < high and band == "95% interval"
+    assert across_seeds(np.array([1.0, 3.0])) == (2, 1, 3, "range of seeds")
+    for count in range(1, 12):
+        values = np.random.default_rng(count).normal(size=(count, 3))
+        assert across_seeds(values).centre == pytest.approx(trim_mean(values, 0.25))
+    found = across_tasks([np.zeros(10), np.ones(5), np.full(5, 2), np.arange(98.0, 103)])
+    assert [found["mean"].centre, *found["IQM"][:3]] == pytest.approx([25.75, 1.5, 1.5, 1.5])
+    assert 25.3 < found["mean"].low < 25.75 < found["mean"].high < 26.2  # no draw mixes the tasks
+    assert across_tasks([np.arange(2.0)] * 3)["mean"].band == ""
     curve = np.array([[10, 1.0, -5], [20, 2.5, 7], [30, 4.0, 9]])
     assert first_reaching(curve, 7).tolist() == [20, 2.5] and np.isinf(first_reaching(curve, 10)).all()
 

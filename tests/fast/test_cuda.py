@@ -235,4 +235,4 @@ def test_memory_and_choices_can_be_captured_too(overrides, space):
     agent = make_parts(*overrides.split(), backend="cuda_trimmed", action_space=space, device=META).agent
     with FakeTensorMode(allow_non_fake_inputs=True):
         inputs = torch.zeros(2, 4 + agent.actions.width, device=META)
-        assert agent.decide(inputs, *agent.start(2)[1:3], torch.Generator(), 1.0)[0].device == META
+        assert agent.decide(inputs, *agent.start(2)[1:3], torch.Generator(), -1.0)[0].device == META
