@@ -12,11 +12,11 @@ from experiments.common import HERE, read, scratch, train
 IMAGES = HERE.parent / "docs/images"
 # At 100,000 steps. docs/benchmarks.md names the sources.
 PUBLISHED = {
-    "dmc_cartpole_swingup": {"SimbaV2": 880, "TD-MPC2": 839},
-    "dmc_walker_walk": {"TD-MPC2": 969, "SAC": 708},
     "dmc_cheetah_run": {"XQC": 722, "TD-MPC2": 519, "SAC": 310},
-    "hopper": {"MBPO": 3300, "SAC": 1103},
-    "half_cheetah": {"SAC": 6156},
+    "half_cheetah": {"FlashSAC": 9815, "SAC": 6156},
+    "untuned_hopper": {"SimbaV2": 3386, "SAC": 1103},
+    "walker": {"SimbaV2": 4488, "SAC": 690},
+    "ant": {"SimbaV2": 3942, "SAC": 747},
 }
 
 
@@ -57,11 +57,11 @@ def control() -> None:
         for row in (rows := read(suite)):
             steps, _, returns = np.array(row["curve"]).T
             axes.plot(steps / 1000, returns, ".-", color="C0", alpha=0.7, linewidth=1)
-        for agent, score in published.items():
-            axes.plot(100, score, "d", color="C1")
-            axes.annotate(agent, (100, score), (5, 0), textcoords="offset points", va="center", fontsize=8)
-        axes.set(title=rows[0]["name"], xlim=(0, 135), xticks=range(0, 101, 25))
+        for (agent, score), marker in zip(published.items(), "ds^", strict=False):
+            axes.plot(100, score, marker, color="C1", label=agent)
+        axes.set(title=rows[0]["name"], xlim=(0, 105), xticks=range(0, 101, 25))
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+        axes.legend(loc="lower center", fontsize=8, frameon=False)
     page.supxlabel("thousands of env steps")
     page.savefig(IMAGES / "control.png", dpi=100)
 

@@ -38,6 +38,8 @@ class _State(NamedTuple):
 class Controller:
     """Made by `rlloop.learn`, `rlloop.load`, `rlloop.mpc` or `rlloop.online`."""
 
+    _learns = False
+
     def __init__(self, parts: Parts, run_dir: Path | None = None, offline: bool = False) -> None:
         self._offline, self._optimism = offline, -parts.config.offline.penalty if offline else 0.0
         self.run_dir = run_dir
@@ -120,7 +122,12 @@ class Controller:
         checkpoint.write(path, self._parts.contents(self._offline))
 
     def _use(self, parts: Parts) -> None:
-        self._parts, self._agent, self._reader, self._explain = parts, parts.agent, Reader(parts), Explainer()
+        self._parts, self._agent, self._reader, self._explain = (
+            parts,
+            parts.agent,
+            Reader(parts),
+            Explainer(self._learns),
+        )
         self._seen = None
 
     def _step(self, obs: Any, previous_action: Any, followed: bool) -> tuple[Situation | None, Situation, Decision]:

@@ -17,6 +17,8 @@ from rlloop.support.errors import UserError
 class Online(Controller):
     """Made by `rlloop.online`. `act` and `decide` explore as training does, and `predict` does not."""
 
+    _learns = True
+
     def __init__(self, learning: Inline, files: ExitStack) -> None:
         self._learning, self._files, self._run = learning, files, learning.run
         self._actor, self._closed = learning.actor(), False

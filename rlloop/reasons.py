@@ -29,9 +29,10 @@ class Reasons(NamedTuple):
 class Explainer:
     """It keeps the recent errors, from one episode to the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool) -> None:
+        """If `quiet`, errors that are not measured yet are about to be, and need no warning."""
         self._errors: torch.Tensor | float = 1.0
-        self._warned = False
+        self._warned = quiet
 
     @torch.no_grad()
     def __call__(self, parts: Parts, before: Situation | None, now: Situation, decision: Decision) -> Reasons:
@@ -54,7 +55,7 @@ class Explainer:
         agent, outlook = parts.agent, parts.outlook
         assert outlook is not None and parts.model is not None
         if not outlook.usual.any():
-            if not self._warned and parts.model.inputs.count.any():
+            if not self._warned:
                 message = "this model's errors are not measured yet, so its intervals are guesses and surprise is NaN"
                 warnings.warn(f"{message}: a round of learning on new steps measures them", stacklevel=4)
                 self._warned = True

@@ -84,6 +84,8 @@ class Run:
 
         folder.keep_edits(path, saved["config"] if saved else None, self.summary().keys())
         marks, settings = (training.get("log_bytes", 0), training.get("log_mark")), checkpoint.plain(config.plain())
+        if saved is None:  # so that logs are known for this run's, however soon it is killed
+            folder.write_config(path, settings)
         self._logs = stack.enter_context(closing(Logs(path, step, *marks, dotted(settings))))
         self.journal.cut()
 

@@ -38,7 +38,7 @@ def train(
         evaluate = partial(_evaluate, run) if config.eval.episodes and task.envs else None
         every, signals = (run.config.eval.every, config.checkpoint.every), Signals(partial(_announce_stop, run))
         with signals:
-            run.save()  # so that logs never stand without a checkpoint
+            run.save()
             loop = Loop(run.core, run.collector, evaluate, run.save, signals, *every, task.spare is None, callback)
             loop.run(config.steps)
         run.report_fit()

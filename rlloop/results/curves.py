@@ -28,6 +28,7 @@ def pictures(groups: Sequence[Group], metric: str, published: Published) -> dict
             for i, (_, score) in enumerate(published.get(env, [])[:_OVERLAID]):
                 handles.append(axes.axhline(score, color="grey", linewidth=1, dashes=(12 / (1 + i) ** 1.5, 2)))
             axes.set_xlabel(name)
+            axes.locator_params(axis="x", nbins=5)
             axes.set_ylabel(metric, parse_math=False)
             axes.set_title(env, parse_math=False)
         key.set_axis_off()

@@ -138,7 +138,7 @@ def test_a_disk_that_fills_at_any_point_gives_one_message():
     script = f"""
 import resource, signal, rlloop
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-for size in (0, 500, 2000, 8000, 200000):
+for size in (0, 500, 3000, 8000, 200000):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
     try:
         rlloop.learn(None, [*{POINT}, "backend=torch", "steps=1000", "learn.every=1", "checkpoint.every=0"])
