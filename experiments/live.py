@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -70,26 +71,26 @@ def kills(root: Path) -> Iterator[dict[str, Any]]:
 
 
 def coverage(controller: rlloop.Controller, env: gym.Env, columns: slice) -> dict[str, float]:
-    """At every 50th step or so, the plan is applied as it stands."""
-    inside = []
-    for seed in range(1000, 1040):
+    """One step ahead, at every decision. Twenty ahead, from every 50th step, with the plan applied as it stands."""
+    near, far = [], []
+    for seed in range(1000, 1030):
         obs, previous = env.reset(seed=seed)[0], None
         controller.reset()
-        for start in range(4):
-            for _ in range(seed % 20 + 1 if start == 0 else 30):
-                obs, previous = env.step(controller.act(obs, previous))[0], None
-            why, seen = controller.decide(obs), []
-            for step, previous in enumerate(why.plan):
-                if step:  # so that its memory follows
-                    controller.act(obs, why.plan[step - 1])
-                seen.append(obs := env.step(previous)[0])
-            inside.append(((why.low <= seen) & (seen <= why.high))[:, columns])
-    return {f"coverage_{steps}": float(np.mean(inside, (0, 2))[steps - 1]) for steps in (1, 20)}
+        for step in range(120):
+            why, previous = controller.decide(obs, previous), None
+            obs = env.step(why.action)[0]
+            near.append(((why.low[0] <= obs) & (obs <= why.high[0]))[columns])
+            if step % 30 == seed % 30:
+                for before, previous in pairwise(why.plan[:20]):
+                    controller.act(obs, before)  # so that its memory follows
+                    obs = env.step(previous)[0]
+                far.append(((why.low[19] <= obs) & (obs <= why.high[19]))[columns])
+    return {"coverage_1": float(np.mean(near)), "coverage_20": float(np.mean(far))}
 
 
 def surprise(controller: rlloop.Controller, env: gym.Env) -> float:
     figures = []
-    for seed in range(1000, 1005):
+    for seed in range(1000, 1003):
         obs = env.reset(seed=seed)[0]
         controller.reset()
         for _ in range(200):

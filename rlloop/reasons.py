@@ -8,8 +8,10 @@ import torch
 
 from rlloop.acting.agent import Decision, Situation
 from rlloop.assembly.parts import Parts
+from rlloop.models.outlook import COVERAGE, STARTLING
 
 _RECENT = 0.05  # the weight of the latest error in `surprise`
+_ADAPT, _LEAST, _MOST = 0.2, 0.5, 10.0  # how fast intervals follow their misses, and the factors that they keep within
 
 
 class Reasons(NamedTuple):
@@ -32,6 +34,7 @@ class Explainer:
     def __init__(self, quiet: bool) -> None:
         """If `quiet`, errors that are not measured yet are about to be, and need no warning."""
         self._errors: torch.Tensor | float = 1.0
+        self._stretch: torch.Tensor | float = 1.0
         self._warned = quiet
 
     @torch.no_grad()
@@ -45,13 +48,14 @@ class Explainer:
         centre, width = agent.model.decode(paths.states[1:, :, 0, 0, 0]).mean(1), paths.rewards.new_zeros(())
         novelty = surprise = np.nan  # known dynamics have no data to go by
         if outlook is not None:
-            width = outlook.half_widths(outlook.forecast(paths))[0]
             novelty, surprise = float(outlook.novelty(paths.states[0, 0, :, 0, 0])), self._surprise(parts, before, now)
+            width = outlook.half_widths(outlook.forecast(paths))[0] * self._stretch
         mean, low, high = (x.cpu().numpy() for x in (centre, centre - width, centre + width))
         action, total = agent.actions.to_env(actions[0]), float(agent.objective.returns(paths))
         return Reasons(action, plan, total, mean, low, high, bool(feasible[0]), novelty, surprise)
 
     def _surprise(self, parts: Parts, before: Situation | None, now: Situation) -> float:
+        """Takes in the last step's error first."""
         agent, outlook = parts.agent, parts.outlook
         assert outlook is not None and parts.model is not None
         if not outlook.usual.any():
@@ -64,6 +68,10 @@ class Explainer:
             point = agent.actions.encode(torch.tensor(now.last.action, device=agent.device))
             z = parts.model.as_learned(agent.observe(before)[1])
             forecast = outlook.forecast(agent.imagination.unroll(z, point[:, None, None], None))
-            latest = outlook.surprise(forecast, torch.tensor(now.obs, device=agent.device))[0]
-            self._errors = (1 - _RECENT) * self._errors + _RECENT * latest.nan_to_num(1.0)
+            miss = (torch.tensor(now.obs, device=agent.device) - forecast.centre[0])[0].abs()
+            miss /= outlook.half_widths(forecast)[0, 0] + 1e-30
+            self._errors = (1 - _RECENT) * self._errors + _RECENT * miss.clamp_max(STARTLING) / outlook.usual
+            # Adaptive conformal inference (Gibbs and Candes, 2021): a miss widens the next, and a hit narrows them.
+            missed = (miss > self._stretch).float() - (1 - COVERAGE)
+            self._stretch = (self._stretch * (_ADAPT * missed).exp()).clamp(_LEAST, _MOST)
         return float((self._errors * torch.ones_like(outlook.usual))[outlook.usual > 0].square().mean().sqrt())

@@ -99,6 +99,7 @@ def scramble(parts, seed=0):
     if parts.value:
         parts.value.prior.layers[-1][0].mul_(5)
         parts.value.tensors()["units"].copy_(torch.tensor([1.0, 5.0, -50.0, 50.0]))
+        parts.value.summit.fill_(3.4)
     return parts
 
 

@@ -14,7 +14,14 @@ from rlloop.models.ensemble import Ensemble
 from rlloop.models.value import Value
 from rlloop.planners import CEM
 
-_NO_VALUE = (np.zeros(0, np.float32), np.zeros(1, np.int64), False, np.zeros(4, np.float32), np.float32(0))
+_NO_VALUE = (
+    np.zeros(0, np.float32),
+    np.zeros(1, np.int64),
+    False,
+    np.zeros(4, np.float32),
+    np.float32(0),
+    np.zeros(1, np.float32),
+)
 
 
 class FusedCEM:
@@ -29,7 +36,14 @@ class FusedCEM:
         self._offsets, critics = offsets, _NO_VALUE
         if value is not None:
             net, units = value.critics, value.tensors()["units"].numpy()
-            critics = (net.params.numpy(), np.array(net.sizes, np.int64), net.norm, units, np.float32(value.pessimism))
+            critics = (
+                net.params.numpy(),
+                np.array(net.sizes, np.int64),
+                net.norm,
+                units,
+                np.float32(value.pessimism),
+                value.summit.view(1).numpy(),
+            )
         numbers = np.array(
             [goal.discount, goal.terminal_reward, goal.steps_forfeited * (goal.forfeit is not None)], np.float32
         )

@@ -9,6 +9,7 @@ from rlloop.models.outlook import AHEAD, COVERAGE, STARTLING, Outlook
 from rlloop.protocols import Imagines, Metrics, Sampler
 
 _KEPT, _FLOATS = 384, 2**18  # forecasts whose errors are kept, and the most numbers that they may come to
+_FEWEST = 80
 _APART = 3  # rows between two starts: neighbours err alike
 
 
@@ -34,6 +35,9 @@ class Calibration:
         miss = (model.decode(real.next_states) - forecast.centre).abs().nan_to_num(torch.inf).where(counted, torch.nan)
         covered = (miss <= outlook.half_widths(forecast)).float().where(counted, torch.nan)
 
+        # A young model improves fast, so its record grows by only three quarters of what is new.
+        held = int(ratios[:, 0, 0].isfinite().sum())
+        ratios[max(held - len(miss) // 4, min(held, _FEWEST)) :] = torch.nan
         ratios.copy_(torch.cat([(miss / forecast.spread).clamp_max(1e30), ratios])[: len(ratios)])
         widths = _quantile(ratios)
         measured = int(widths[:, 0].isfinite().cumprod(0).sum())

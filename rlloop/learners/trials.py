@@ -32,6 +32,8 @@ class Trials:
         """Real z[G,B,Z], points[G,B,A], targets[G,B,1] -> those with imagined rows, weights, and the best trials."""
         z, _, targets = real
         count, batch = z.shape[:2]
+        summit, top = self._value.summit, self._value(z[0]).topk(1 + batch // 20).values.mean()
+        summit.copy_(summit.lerp(top, 0.2).where(summit < math.inf, top))
         starts = z[:, : batch // 2].transpose(0, 1).flatten(0, 1).clone()
         # Half the rollouts go on from where earlier ones ended: the planner asks about such states, not only real ones.
         kept = min(len(starts) // 2, _KEPT)

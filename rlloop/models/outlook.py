@@ -46,11 +46,6 @@ class Outlook:
         steps = torch.arange(forecast.spread.shape[1], device=self.widths.device).clamp_max(AHEAD - 1)
         return self.widths[steps] * forecast.spread
 
-    def surprise(self, forecast: Forecast, obs: Tensor) -> Tensor:
-        """obs[B,O], one step on -> each column's error over the usual one, [B,O]; NaN where there is none."""
-        miss = (obs - forecast.centre[:, 0]).abs() / self.half_widths(forecast)[:, 0]
-        return (miss.clamp_max(STARTLING) / self.usual).where(self.usual > 0, torch.nan)
-
     def include(self, z: Tensor) -> None:
         """Widen the range to z[M,Z]."""
         self.range[0].clamp_(max=z.amin(0))

@@ -38,9 +38,10 @@ class Value:
         self._units = self.prior.params.new_tensor([0.0, 0.0, math.inf, -math.inf])
         # A value is centre + scale * output, within the range [low, high] that real rewards allow.
         self.centre, self.scale, self.low, self.high = self._units
+        self.summit = self._units.new_full((), math.inf)  # about the highest value of a real state, where that is kept
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"critics": self.critics.params, "prior": self.prior.params, "units": self._units}
+        return {"critics": self.critics.params, "prior": self.prior.params, "units": self._units, "summit": self.summit}
 
     def __call__(self, z: Tensor, critics: MLP | None = None, rng: Generator | None = None) -> Tensor:
         """z[*,Z] -> [*]. For a target, give a copy of the critics, and a generator."""
@@ -63,8 +64,8 @@ class Value:
         return value.clamp(self.low, self.high).where(self.low <= self.high, 0.0)
 
     def ceiling(self) -> Tensor:
-        """Values above this are too near the best possible to tell apart, and a planner would chase their errors."""
-        return (self.high - 0.5 * self.scale).maximum(self.low).where(self.low <= self.high, 0.0)
+        """Values above this are too near the best to tell apart, and a planner would chase their errors."""
+        return (self.high.minimum(self.summit) - 0.5 * self.scale).maximum(self.low).where(self.low <= self.high, 0.0)
 
     def act(self, z: Tensor) -> Tensor:
         """z[*,Z] -> [*,A], before snapping."""

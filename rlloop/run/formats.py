@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 VERSION = 4
 # Parts that an older checkpoint may lack. They start afresh, and the rows to come fill them.
-NEWER = ("outlook", "calibration", "idling", "trials")
+NEWER = ("outlook", "calibration", "idling", "trials", "summit")
 
 
 def upgrade(contents: dict[str, Any]) -> dict[str, Any]:

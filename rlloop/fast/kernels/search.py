@@ -26,7 +26,7 @@ def _normalised(states: Array, inputs: Array, features: int) -> Array:
 @njit(forceinline=True)
 def _values(value: tuple, prior: tuple, model: tuple, states: Array, capped: bool) -> Array:
     """states[E,Z+A+3,M] -> [E*M]"""
-    params, sizes, norm, units, pessimism = value
+    params, sizes, norm, units, pessimism, summit = value
     inputs, can_end, groups = model[2], model[4], model[5]
     x, size = _normalised(states, inputs, sizes[0]), inputs.shape[1]
     rows, (centre, scale, low, high) = x.shape[2], (units[0], units[1], units[2], units[3])
@@ -47,7 +47,7 @@ def _values(value: tuple, prior: tuple, model: tuple, states: Array, capped: boo
             out[1, 0, row] += out[1, best, row]
         start += count
     values, doubt = out[0, 0], max(can_end[0], pessimism)
-    ceiling = max(high - np.float32(0.5) * scale, low) if capped else high
+    ceiling = max(min(high, summit[0]) - np.float32(0.5) * scale, low) if capped else high
     for row in range(rows):
         a, b = out[0, 0, row], out[1, 0, row]
         number = centre + scale * np.float32(0.5) * (a + b - doubt * abs(a - b))
