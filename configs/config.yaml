@@ -93,6 +93,7 @@ explore:
   warmup: auto
   episodes: auto
   correlation: auto
+  reach: auto
   bonus: auto
   noise: auto
   policy: null

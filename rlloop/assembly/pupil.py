@@ -26,7 +26,7 @@ def make_pupil(parts: Parts, buffer: ReplayBuffer, policy: Policy | None = None)
         policy = UserPolicy(explore.policy, parts.observation_space, parts.actions, config.num_envs)
     categorical = Sizes.of(parts.observation_space, parts.actions.space).categorical
     tally = Tally(agent.actions.size, agent.actions.width) if categorical and explore.noise else None
-    habits = Habits(explore.correlation, explore.bonus, explore.noise, 1 / (1 + config.value.restraint), policy, tally)
+    habits = Habits(explore.correlation, explore.bonus, explore.noise, explore.reach, policy, tally)
     schedule = Schedule(
         Uniform(buffer, history=agent.model.history),
         *build_learners(parts),

@@ -121,6 +121,7 @@ class ExploreConfig:
     warmup: Count
     episodes: Count
     correlation: Share
+    reach: Weight
     bonus: Weight
     noise: Weight
     policy: str | None

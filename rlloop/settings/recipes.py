@@ -45,6 +45,7 @@ PLAIN: dict[str, Any] = {
     "explore.warmup": 200,
     "explore.episodes": 0,
     "explore.correlation": 0.8,
+    "explore.reach": 1.0,
     "explore.bonus": 1.0,
     "explore.noise": 0.0,
     "offline.updates": 5000,
@@ -97,9 +98,11 @@ def leading_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
         "explore.noise": 0.2,
         "eval.every": 10_000,
     }
+    if sizes.actions and not small and action_repeat == 1:  # wild noise topples a body, and it learns to move so
+        recipe |= {"explore.reach": 0.5, "explore.correlation": 0.0}
     if sizes.actions > _FEW_ACTIONS and action_repeat == 1:  # each action then does little, beside the critics' errors
         recipe |= {"value.imitation": 3.0, "value.restraint": 1.5, "value.horizon": 20, "value.learning_rate": 1e-3}
-        recipe |= {"planner.horizon": 3, "planner.init_std": 0.4, "explore.noise": 0.1, "explore.correlation": 0.0}
+        recipe |= {"planner.horizon": 3, "planner.init_std": 0.4, "explore.noise": 0.1, "explore.reach": 0.4}
     if not sizes.actions:  # a choice has no near neighbours, so the search must be wide and the noise large
         recipe |= {"planner.init_std": 2.0, "explore.noise": 0.8, "explore.episodes": 0, "value.horizon": 3}
     if sizes.categorical:  # a Gaussian's mean lies between states, where no value was learned
