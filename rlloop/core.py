@@ -66,7 +66,7 @@ class Core:
         # With every step so far worth the same, a search around the prior would only idle.
         aimless = pupil.patient and value is not None and bool(value.low == value.high)
         warming_up = schedule.source.added < wanted or not schedule.rounds or aimless or idle
-        return Phase(warming_up, pupil.has_limits and schedule.rounds > 0, idle)
+        return Phase(warming_up, pupil.has_limits and schedule.rounds > 0, idle, self._freedom())
 
     def choose(self, explorer: Explorer, now: Situation, phase: Phase, followed: bool = False) -> Decision:
         """The first plan of each round is also valued without the bonus, which a planner's own figure includes."""
@@ -112,6 +112,14 @@ class Core:
             metrics["train/seconds"] = self.progress.train_seconds
             self.log(self.recorder.steps, metrics)
         return metrics
+
+    def _freedom(self) -> float:
+        """It grows for as long again as the warm-up's episodes took. A first wild lunge would cost a whole one."""
+        pupil = self.pupil
+        if not (pupil.warmup_episodes and pupil.warmup):
+            return 1.0
+        by_rows = pupil.schedule.source.added / (pupil.warmup * _LONGEST_WARMUP)
+        return min(max(self.recorder.finished / pupil.warmup_episodes, by_rows, 1), 2) - 1
 
     def _gauges(self) -> Metrics:
         decisions, self._planning = self._planning, []

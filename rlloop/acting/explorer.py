@@ -25,6 +25,7 @@ class Phase(NamedTuple):
     warming_up: bool = False
     guarded: bool = False  # whether an action that is expected to break a limit gives way to the planner's
     far: bool = False  # whether the warm-up's noise is slowed down
+    freedom: float = 1.0  # from 0, where planned actions keep within the warm-up's reach, to 1
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Explorer:
             decision.stats["latency_ms"] = np.array([1e3 * (time.perf_counter() - began)])
             if not habits.noise:
                 return decision
-            action = self._shaken(now.obs, decision.action, seed)
+            action = self._shaken(now.obs, decision.action, seed, phase.freedom)
         if agent.rate:
             action = agent.rate.applied(torch.from_numpy(action), torch.tensor(now.last.action)).numpy()
         if phase.guarded and not (safe := agent.foresee(now, decision._replace(action=action, watch=None))[1]).all():
@@ -107,10 +108,12 @@ class Explorer:
         dither = (self._next_noise - self._noise).masked_fill(first, 0) * (_SWITCHING if codec.groups else _DITHER)
         return codec.decode(codec.encode(torch.from_numpy(self.habits.policy(now.obs, now.first))) + dither).numpy()
 
-    def _shaken(self, obs: np.ndarray, action: np.ndarray, seed: int) -> np.ndarray:
+    def _shaken(self, obs: np.ndarray, action: np.ndarray, seed: int, freedom: float) -> np.ndarray:
         """action[B,V] plus noise on the planner's scale."""
         codec, noise = self._actions, np.random.default_rng(seed).standard_normal(self._noise.shape, np.float32)
         points = codec.encode(torch.from_numpy(action)) + torch.from_numpy(self.habits.noise * noise)
         if self.habits.tally:
             points += _DUE * self.habits.tally.neglected(obs)
+        if (bound := self.habits.reach + freedom * (1 - self.habits.reach)) < 1 and not codec.groups:
+            points.clamp_(-bound, bound)
         return codec.decode(points).numpy()
