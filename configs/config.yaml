@@ -28,6 +28,7 @@ env:
   wrappers: []
   action_repeat: 1
   parallel: false
+  pixels: null
   action_low: null
   action_high: null
 
@@ -61,6 +62,8 @@ model:
   kwargs: {}
   history: auto
   linear: auto
+  resolution: auto
+  code: auto
   members: auto
   hidden: auto
   particles: 1

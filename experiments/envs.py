@@ -139,3 +139,13 @@ class Columns(gym.ObservationWrapper):
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         return observation[self.keep]
+
+
+def breakout() -> gym.Env:
+    """MinAtar's, with all six actions. `pip install minatar` brings it."""
+    from minatar.gym import BaseEnv
+
+    return BaseEnv("breakout")
+
+
+gym.register("Breakout-v0", breakout, max_episode_steps=5000)

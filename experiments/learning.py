@@ -55,6 +55,7 @@ TUNING = (
     "reacher-hard",
     "acrobot-swingup",
 )
+SMALL_RENDER = "{height:84,width:84,camera_id:0,render_flag_overrides:{shadow:false,reflection:false}}"
 UNTUNED = {  # the env, its steps, seeds and episodes, and any overrides
     "half_cheetah": ("HalfCheetah-v5", 100_000, 3, 10, ""),
     "untuned_hopper": ("Hopper-v5", 100_000, 2, 10, ""),
@@ -69,6 +70,13 @@ UNTUNED = {  # the env, its steps, seeds and episodes, and any overrides
     "frozen_lake": ("FrozenLake-v1", 30_000, 2, 500, ""),
     "taxi": ("Taxi-v4", 50_000, 2, 200, ""),
     "lunar_lander": ("LunarLander-v3", 40_000, 2, 20, ""),
+    "pixels_pendulum": ("Pendulum-v1", 20_000, 2, 20, " env.pixels=32"),
+    "pixels_breakout": ("experiments.envs:Breakout-v0", 100_000, 2, 50, ""),
+    "pixels_cartpole": (
+        "shimmy:dm_control/cartpole-swingup-v0",
+        *(100_000, 1, 10),
+        f" env.action_repeat=2 env.pixels=84 +env.kwargs.render_kwargs={SMALL_RENDER}",
+    ),
 }
 UNMASKED = "termination=experiments.envs.never"
 SCALES = {"1e-3": 1e-3, "1e3": 1e3}

@@ -37,8 +37,8 @@ def move_rows(stage: str, folder: str, count: int) -> dict[str, float]:
     path, idle, buffer = Path(folder), peak_mb(), rlloop.ReplayBuffer(count, 17, 6)
     steps = {
         "import": lambda: Dataset(f"{path}/log.npz").fill(buffer, spaces.Box(-9, 9, (17,)), spaces.Box(-1, 1, (6,))),
-        "save": lambda: checkpoint.write(path, {"buffer": Journal(path, 17, 6).save(buffer)}),
-        "load": lambda: Journal(path, 17, 6).load(buffer, checkpoint.read(path)["buffer"]),
+        "save": lambda: checkpoint.write(path, {"buffer": Journal(path, buffer).save()}),
+        "load": lambda: Journal(path, buffer).load(checkpoint.read(path)["buffer"]),
     }
     seconds = {f"{name}_s": timer(steps[name])() for name in stage.split("_")}
     assert buffer.size == count

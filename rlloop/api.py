@@ -102,7 +102,7 @@ def load(path: str | Path, device: str = "cpu", overrides: Overrides = (), trust
         parts.restore(contents)
     assert parts.model is not None
     controller = Controller(parts, path if path.is_dir() else path.parent, contents["offline"])
-    controller._rehearse(parts.model.decode(parts.model.inputs.mean).cpu().numpy())
+    controller._rehearse(parts.model.show(parts.model.decode(parts.model.inputs.mean)).cpu().numpy())
     return controller
 
 

@@ -23,7 +23,7 @@ from rlloop.support.seeding import derive_seed
 class Forecast(NamedTuple):
     """Each member's mean prediction after each action. It runs on past a termination."""
 
-    observations: np.ndarray  # [members,H,O], flattened
+    observations: np.ndarray  # [members,H,O], flattened, with any pictures shrunk
     rewards: np.ndarray  # [members,H]
     terminated: np.ndarray  # [members,H] bool
 
@@ -105,10 +105,10 @@ class Controller:
             self._warned = True
             warnings.warn("this model has memory, and without past= the plant is taken to be at rest", stacklevel=2)
         with agent.turn.lock, self._computing(), torch.no_grad():
-            z = agent.model.recall(
-                torch.tensor(reader.one(obs), device=agent.device), reader.past(past, agent.model.history - 1)
-            )
-            seen, rewards, ended = (x[:, 0].cpu().numpy() for x in agent.imagination.forecast(z, given[None]))
+            sight = agent.model.see(torch.tensor(reader.one(obs), device=agent.device))
+            z = agent.model.recall(sight, reader.past(past, agent.model.history - 1))
+            sights, *outcome = agent.imagination.forecast(z, given[None])
+            seen, rewards, ended = (x[:, 0].cpu().numpy() for x in (agent.model.show(sights), *outcome))
         return Forecast(seen[:, 1:].copy(), rewards.copy(), ended.copy())
 
     def save(self, path: str | Path) -> None:

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from rlloop.acting.agent import Decision, Situation
 from rlloop.acting.recorder import Step
@@ -55,7 +54,7 @@ class Online(Controller):
         seen, after = self._reader.one(obs), self._reader.one(next_obs, "next_obs")
         paid = self._reward(reward, seen, applied, after)
         step = Step(seen[0], applied[0], paid, after[0], bool(terminated), bool(truncated))
-        self._run.journal.append(step, continues)
+        step = Step(*self._run.journal.append(step, continues))
         self.steps += 1
         self._learning.take(step, continues)
         if not decided:  # in another controller's shadow, the memory must still follow the plant
@@ -112,7 +111,7 @@ class Online(Controller):
             raise UserError("reward is None, and the settings give none: pass one, or set reward=")
         if given is None and function is not None:
             with self._computing():
-                given = function(*(torch.tensor(x, device=self._agent.device) for x in rows)).item()
+                given = self._agent.reward(*rows).item()
         try:
             number = np.asarray(0.0 if given is None else given, np.float64).item()
         except (TypeError, ValueError):

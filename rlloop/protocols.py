@@ -64,6 +64,12 @@ class Model(Protocol):
     members: int
     history: int  # decisions that a state is made from
 
+    def see(self, obs: Tensor) -> Tensor:
+        """obs[M,*] -> the same with any pictures as codes. That is what the other methods mean by an observation."""
+
+    def show(self, sight: Tensor) -> Tensor:
+        """As nearly as may be, the inverse of `see`."""
+
     def initial(self, batch: int) -> Tensor:
         """The carry[B,C], which holds what the model remembers, before any observation."""
 

@@ -7,20 +7,25 @@ import numpy as np
 import torch
 
 from rlloop.assembly.parts import Parts
+from rlloop.envs.pictures import rendered
 from rlloop.envs.spaces import bounds, flatten
 from rlloop.support.errors import UserError
 
 
 class Reader:
     def __init__(self, parts: Parts) -> None:
-        self._space, self._actions, self._outlook = parts.observation_space, parts.actions, parts.outlook
+        self._space, self._actions = parts.observation_space, parts.actions
         self._names = parts.config.signals.observed if parts.config.from_table else []
+        self._model, self._pixels = parts.agent.model, parts.config.env.pixels
+        self._outlook = None if parts.encoder else parts.outlook  # a code's range says nothing of the readings
         low, high = bounds(self._space)
         width = np.where(np.isfinite(high - low), high - low, np.inf)
         self._low, self._high = (low - width).clip(-3.4e38), (high + width).clip(max=3.4e38)
 
     def in_order(self, obs: Any) -> Any:
-        """A table's signals may come by name."""
+        """A table's signals may come by name, and a rendered frame in any size."""
+        if self._pixels and np.shape(obs)[-3:] != self._space.shape:
+            return rendered(obs, self._pixels)
         if not (isinstance(obs, Mapping) and self._names) or self._space.shape is None:
             return obs
         if missing := [name for name in self._names if name not in obs]:
@@ -70,6 +75,7 @@ class Reader:
         readings = self.many(past[0]) if isinstance(past[0], Mapping) else np.concatenate(list(map(self.one, past[0])))
         if len(readings) != len(actions):
             raise UserError(f"past has {len(readings)} readings and {len(actions)} actions: give one after each")
+        readings = self._model.see(torch.tensor(readings, device=self._actions.device)).cpu().numpy()
         table = np.full((1, lags, readings.shape[1] + actions.shape[1]), np.nan, np.float32)
         table[0, : len(actions)] = np.concatenate([readings, actions], 1)[::-1][:lags]
         return torch.from_numpy(table).to(self._actions.device)

@@ -15,7 +15,7 @@ _ADAPT, _LEAST, _MOST = 0.2, 0.5, 10.0  # how fast intervals follow their misses
 
 
 class Reasons(NamedTuple):
-    """All in the env's units. Observations are flattened."""
+    """All in the env's units. Observations are flattened, and any pictures are left out."""
 
     action: Any
     plan: np.ndarray  # [H,...], of which the first is `action`
@@ -50,7 +50,8 @@ class Explainer:
         if outlook is not None:
             novelty, surprise = float(outlook.novelty(paths.states[0, 0, :, 0, 0])), self._surprise(parts, before, now)
             width = outlook.half_widths(outlook.forecast(paths))[0] * self._stretch
-        mean, low, high = (x.cpu().numpy() for x in (centre, centre - width, centre + width))
+        real = parts.encoder.columns.vectors if parts.encoder else None
+        mean, low, high = (x[:, :real].cpu().numpy() for x in (centre, centre - width, centre + width))
         action, total = agent.actions.to_env(actions[0]), float(agent.objective.returns(paths))
         return Reasons(action, plan, total, mean, low, high, bool(feasible[0]), novelty, surprise)
 
@@ -68,7 +69,7 @@ class Explainer:
             point = agent.actions.encode(torch.tensor(now.last.action, device=agent.device))
             z = parts.model.as_learned(agent.observe(before)[1])
             forecast = outlook.forecast(agent.imagination.unroll(z, point[:, None, None], None))
-            miss = (torch.tensor(now.obs, device=agent.device) - forecast.centre[0])[0].abs()
+            miss = (agent.model.see(torch.tensor(now.obs, device=agent.device)) - forecast.centre[0])[0].abs()
             miss /= outlook.half_widths(forecast)[0, 0] + 1e-30
             self._errors = (1 - _RECENT) * self._errors + _RECENT * miss.clamp_max(STARTLING) / outlook.usual
             # Adaptive conformal inference (Gibbs and Candes, 2021): a miss widens the next, and a hit narrows them.

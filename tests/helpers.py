@@ -62,9 +62,9 @@ def accelerator(backend, device):
     ]
 
 
-def make_parts(*overrides, backend="torch", states=3, action_space=None, device=None):
+def make_parts(*overrides, backend="torch", states=3, action_space=None, device=None, space=None):
     """With value.kind=state, unless the overrides say otherwise."""
-    both = (spaces.Box(-9, 9, (states,)), action_space or spaces.Box(-1, 1, (2,)))
+    both = (spaces.Box(-9, 9, (states,)) if space is None else space, action_space or spaces.Box(-1, 1, (2,)))
     config = settings(Sizes.of(*both), *TINY, "value.kind=state", *overrides)
     return build(config, *both, [accelerator(backend, device)], device=device)
 

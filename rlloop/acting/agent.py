@@ -90,6 +90,12 @@ class Agent:
         """The next carry, and z[B,Z]."""
         return self._observe(now.packed(), now.last.carry)[:2]
 
+    def reward(self, *step: np.ndarray) -> np.ndarray:
+        """obs[M,O], action[M,V], next_obs[M,O] -> [M], by the user's function."""
+        function, (obs, action, after) = self.imagination.goal.reward, (torch.tensor(x).to(self.device) for x in step)
+        assert function is not None
+        return function(self.model.see(obs), action, self.model.see(after)).detach().cpu().numpy()
+
     @torch.no_grad()
     def foresee(self, now: Situation, decision: Decision) -> tuple[Trajectories, np.ndarray]:
         """The mean course of the decision's plan, and whether any plan kept the limits, [B].
@@ -128,7 +134,7 @@ class Agent:
         width = self.actions.width
         obs, previous, flag = inputs.to(self.device).split_with_sizes([inputs.shape[1] - width - 1, width, 1], 1)
         first = flag.view(-1) > 0
-        return *self.model.observe(carry, obs, previous, first), previous, first
+        return *self.model.observe(carry, self.model.see(obs), previous, first), previous, first
 
 
 class _Turn:

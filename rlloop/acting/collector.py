@@ -27,7 +27,7 @@ class Collector:
     def __init__(self, envs: Envs, recorder: Recorder, seed: int) -> None:
         self._envs, self._recorder, self._seed = envs, recorder, seed
         self._scripts: dict[int, _Script] = {}  # of the envs that have been reset
-        self._obs = np.zeros((len(envs), *recorder.buffer.states.shape[1:]), np.float32)
+        self._obs = np.zeros((len(envs), envs.observed), np.float32)
 
     @property
     def between_episodes(self) -> bool:

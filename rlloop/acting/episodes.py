@@ -34,10 +34,11 @@ class Played:
     def states(self, agent: Agent) -> torch.Tensor:
         """[T+1,Z]: what the model made of each observation, when it came."""
         model, last, states = agent.model, agent.start(1), []
+        obs = model.see(torch.from_numpy(np.array(self.observations)).to(agent.device))
         if not last.carry.numel():
-            return model.recall(torch.from_numpy(np.array(self.observations)).to(agent.device), None)
-        obs, previous = (np.array(x, np.float32) for x in (self.observations, [*last.action, *self.actions]))
-        columns = (torch.from_numpy(x).to(agent.device)[:, None] for x in (obs, previous, np.arange(len(obs)) == 0))
+            return model.recall(obs, None)
+        previous = torch.tensor(np.array([*last.action, *self.actions], np.float32), device=agent.device)
+        columns = (x[:, None] for x in (obs, previous, torch.arange(len(obs), device=agent.device) == 0))
         carry = last.carry
         for seen in zip(*columns, strict=True):
             carry, z = model.observe(carry, *seen)

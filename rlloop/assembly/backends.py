@@ -13,7 +13,6 @@ from rlloop.assembly.build import Reference, build, build_learners
 from rlloop.assembly.parts import Parts
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.sampler import Uniform
-from rlloop.envs.spaces import observation_size
 from rlloop.protocols import Accelerator
 from rlloop.settings.config import Config
 from rlloop.support.errors import UserError, first_cause
@@ -63,10 +62,11 @@ def verify_captured(config: Config, observation_space: Space, action_space: Spac
     device, rng = find_device(config.device), np.random.default_rng(0)
     fast, plain = (build(config, observation_space, action_space, one) for one in ([Graphed(device, True)], []))
     assert fast.model is not None
-    obs = rng.standard_normal((65, observation_size(observation_space)), np.float32)
+    sights = rng.standard_normal((65, len(fast.model.decode(fast.model.inputs.mean))), np.float32)
+    obs = fast.model.show(torch.tensor(sights[:3], device=device)).cpu().numpy()
     points = torch.tensor(rng.uniform(-1, 1, (1, 16, 4, fast.actions.size)), dtype=torch.float32, device=device)
-    buffer = ReplayBuffer(64, obs.shape[1], fast.actions.width, device)
-    buffer.add(obs[:-1], fast.actions.decode(points.flatten(0, 2)), rng.standard_normal(64), obs[1:], False)
+    buffer = ReplayBuffer(64, sights.shape[1], fast.actions.width, device)
+    buffer.add(sights[:-1], fast.actions.decode(points.flatten(0, 2)), rng.standard_normal(64), sights[1:], False)
 
     fast.rehearse(obs[:1])  # recorded before the weights change, so that a stale replay shows
     losses, source = [], Uniform(buffer, history=fast.model.history)
@@ -79,7 +79,7 @@ def verify_captured(config: Config, observation_space: Space, action_space: Spac
     _agree("a gradient step", captured, reference, 0.05)
 
     restore(plain.tensors(), fast.tensors())
-    z = fast.model.recall(torch.tensor(obs[:1], device=device), None)
+    z = fast.model.recall(torch.tensor(sights[:1], device=device), None)
     returns = [
         agent.objective(agent.imagination.unroll(z, points, torch.Generator(device).manual_seed(0)))
         for agent in (fast.agent, plain.agent)

@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 from rlloop.acting.agent import Agent
 from rlloop.acting.moves import Knots
 from rlloop.acting.search import Search
-from rlloop.assembly import plants
+from rlloop.assembly import plants, sight
 from rlloop.assembly.parts import Parts
 from rlloop.assembly.sizes import check_agent
 from rlloop.assembly.user_code import Checked, make_network, make_planner
@@ -76,6 +76,8 @@ def build(
     """On the first accelerator that supports the parts, or the reference. `batch` is the most envs at once."""
     device, kind = device or find_device(config.device), kind_of(config)
     observed, actions = observation_size(observation_space), make_actions(action_space, device)
+    if encoder := sight.make_encoder(config, observation_space, actions):
+        observed = encoder.size
     layout = plants.layout_of(config, observation_space, actions.size) if config.model.linear else None
     stacked = Stacked.size(observed, config.model.history, actions.size)
     if config.model.history > 1:
@@ -89,7 +91,11 @@ def build(
     rng = Generator().manual_seed(derive_seed(config.seed, "weights"))
     ensemble = None if dynamics else _ensemble(config, observed, layout, actions, goal, rng)
     model: Model = ensemble or KnownDynamics(Checked(dynamics, "dynamics", (observed,)), actions)  # type: ignore[arg-type]
+    if ensemble:
+        ensemble.encoder = encoder
     limits = plants.state_limits(config, model, actions, observed)
+    if encoder:
+        sight.keep_to_vectors(encoder, goal, limits)
     options: list[Accelerator] = [*accelerators, Reference()]
     deadline = config.planner.deadline_ms
     functions = goal.has_functions or any(x is not None for x in (limits, rate, deadline))
@@ -132,7 +138,7 @@ def build_learners(parts: Parts) -> tuple[DynamicsLearner, Learner | None]:
     value = kind.learner(parts.value, experience, parts) if parts.value else None
     if isinstance(model, Plant):
         return PlantLearner(model, imagination, parts.config.planner.horizon, *settings), value
-    return DynamicsLearner(model, *settings, Spikes(model) if kind.leads else None), value
+    return DynamicsLearner(model, *settings, Spikes(model) if kind.leads and not model.encoder else None), value
 
 
 def _goal(config: Config, actions: Actions, reward: UserFunction | None, termination: UserFunction | None) -> Goal:

@@ -17,8 +17,9 @@ from rlloop.assembly.backends import build_fastest
 from rlloop.assembly.origin import Origin
 from rlloop.assembly.parts import Parts
 from rlloop.assembly.run import Run, dataset_of
-from rlloop.assembly.task import Task
+from rlloop.assembly.task import Task, as_saved, viewed
 from rlloop.core import crossed
+from rlloop.envs.spaces import observation_size
 from rlloop.run import folder
 from rlloop.settings.config import Config
 from rlloop.support.errors import UserError
@@ -32,8 +33,9 @@ def open_run(config: Config, path: Path, spaces: tuple[Space, Space], stack: Exi
     if config.num_envs > 1:
         raise UserError("online follows one plant: use num_envs=1")
     stack.enter_context(folder.locked(path))
-    task = Task("online", *spaces, online=True)
-    run = Run(config, path, task, Origin(None, task, dataset_of(config)), folder.saved_run(path), stack)
+    saved = folder.saved_run(path)
+    task = Task("online", viewed(as_saved(config, saved), spaces[0]), spaces[1], online=True)
+    run = Run(config, path, task, Origin(None, task, dataset_of(config)), saved, stack)
     run.save()
     if list(run.core.learn_offline()):
         run.core.flush()
@@ -164,7 +166,7 @@ class Beside(Inline):
             copy = build_fastest(parts.config, parts.observation_space, parts.actions.space)
             copy.sample_time, self._copied = parts.sample_time, (parts, copy)
             restore(copy.tensors(), weights)
-            copy.rehearse(np.ones((1, self.run.core.recorder.buffer.states.shape[1]), np.float32))
+            copy.rehearse(np.ones((1, observation_size(parts.observation_space)), np.float32))
         return _Lesson(self._copied[1], weights, self.run.core.phase())
 
     def _explorer_for(self, parts: Parts, earlier: Explorer) -> Explorer:

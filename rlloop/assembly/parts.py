@@ -10,6 +10,7 @@ from torch import Tensor
 from rlloop.acting.agent import Agent, Situation
 from rlloop.envs.actions import Actions
 from rlloop.envs.spaces import describe
+from rlloop.models.encoder import Encoder
 from rlloop.models.ensemble import Ensemble
 from rlloop.models.outlook import Outlook
 from rlloop.models.value import Value
@@ -30,6 +31,10 @@ class Parts:
     accelerator: Accelerator
     outlook: Outlook | None
     sample_time: float | None = None  # in seconds, if a table gave one
+
+    @property
+    def encoder(self) -> Encoder | None:
+        return self.model.encoder if self.model else None
 
     def tensors(self) -> dict[str, Tensor]:
         learned = {"model": self.model, "value": self.value, "outlook": self.outlook}

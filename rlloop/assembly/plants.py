@@ -115,7 +115,8 @@ def state_limits(config: Config, model: Model, actions: Actions, observed: int) 
         raise UserError("limits.low lies above limits.high")
     if isinstance(model, Ensemble) and not isinstance(model, Plant):
         message = "this model's errors were not calibrated, so limits hold for its forecasts, and not at limits.risk"
-        warnings.warn(f"{message}: train with the limits, or with model.linear=true", stacklevel=2)
+        advice = "leave a margin of your own" if model.encoder else "train with the limits, or with model.linear=true"
+        warnings.warn(f"{message}: {advice}", stacklevel=2)
     function = Checked(locate(limits.function, "limits.function"), "limits", None) if limits.function else None
     margins = partial(_margins, model, bounds[0], NormalDist().inv_cdf(1 - limits.risk))
     return Limits(model, actions, bounds[0], bounds[1], function, margins, partial(_units, model, bounds[0]))

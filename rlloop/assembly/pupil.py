@@ -11,8 +11,10 @@ from rlloop.assembly.user_code import UserPolicy
 from rlloop.assembly.values import kind_of
 from rlloop.core import Pupil
 from rlloop.data.buffer import ReplayBuffer
+from rlloop.data.frames import FrameBuffer
 from rlloop.data.sampler import Uniform
 from rlloop.learners.calibration import Calibration
+from rlloop.learners.encoder import EncoderLearner
 from rlloop.learners.idling import Idling
 from rlloop.learners.schedule import Schedule
 from rlloop.settings.recipes import Sizes
@@ -27,8 +29,12 @@ def make_pupil(parts: Parts, buffer: ReplayBuffer, policy: Policy | None = None)
     categorical = Sizes.of(parts.observation_space, parts.actions.space).categorical
     tally = Tally(agent.actions.size, agent.actions.width) if categorical and explore.noise else None
     habits = Habits(explore.correlation, explore.bonus, explore.noise, explore.reach, policy, tally)
+    source, encoder = Uniform(buffer, history=agent.model.history), None
+    if parts.encoder and isinstance(buffer, FrameBuffer):
+        encoder = EncoderLearner(parts.encoder, buffer, parts.actions, config.model.updates / 2)
+        source = Uniform(buffer, history=agent.model.history, read=encoder.codes)
     schedule = Schedule(
-        Uniform(buffer, history=agent.model.history),
+        source,
         *build_learners(parts),
         torch.Generator(agent.device),
         config.seed,
@@ -44,6 +50,7 @@ def make_pupil(parts: Parts, buffer: ReplayBuffer, policy: Policy | None = None)
         and bool(parts.accelerator.steps("value")),
         calibration=Calibration(parts.outlook, agent.imagination, experience),
         idling=None if config.dataset else Idling(experience, agent.actions.size),
+        encoder=encoder,
     )
     explorer, patient = Explorer(agent, config.num_envs, config.seed, habits), kind_of(config).leads
     patient &= not (explore.bonus and config.planner.horizon)  # a search can follow the members' disagreement

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from rlloop._started import STARTED
 from rlloop.acting.collector import Collector
@@ -32,6 +31,7 @@ from rlloop.data.datasets import Dataset
 from rlloop.data.journal import Journal
 from rlloop.data.storage import restore_buffer
 from rlloop.data.tables import Table
+from rlloop.envs.columns import Columns
 from rlloop.envs.spaces import observation_size, rebuild, same_space
 from rlloop.learners.plant import PlantLearner
 from rlloop.models.plant import Plant
@@ -69,7 +69,7 @@ class Run:
             self.parts = self._build(config)
             recorder = Recorder(self._make_buffer(training, config.steps - step), config.num_envs)
             pupil = make_pupil(self.parts, recorder.buffer)
-        self.journal = stack.enter_context(closing(Journal(path, self._sizes.observations, self.parts.actions.width)))
+        self.journal = stack.enter_context(closing(Journal(path, recorder.buffer)))
         self.collector = Collector(task.training, recorder, config.seed) if task.training else None
         watch = None if config.terminal_reward else QuittingWatch()
         self.core = Core(recorder, pupil, self._log, self._reconsider, config.buffer.capacity, watch)
@@ -101,7 +101,7 @@ class Run:
     def save(self) -> None:
         core, pupil = self.core, self.core.pupil
         training = {
-            "buffer": self.journal.save(core.recorder.buffer),
+            "buffer": self.journal.save(),
             "collector": (self.collector or core.recorder).state_dict(),
             "explorer": pupil.explorer.state_dict(),
             "learning": pupil.schedule.state_dict(),
@@ -184,7 +184,9 @@ class Run:
         config, dataset = self.config, self._origin.dataset
         held = training["buffer"]["added"] if training else dataset.count() if dataset else 0
         rows = config.buffer.capacity if self.task.online or training.get("online") else held + max(coming, 0)
-        return make_buffer(config, self._sizes.observations, self.parts.actions.width, rows + config.num_envs)
+        return make_buffer(
+            config, Columns(self.task.observation_space), self.parts.actions.width, rows + config.num_envs
+        )
 
     def _rehearse(self) -> None:
         obs = self.collector.observe()[0] if self.collector else np.ones((1, self._sizes.observations), np.float32)
@@ -209,15 +211,11 @@ class Run:
     def _take_in(self, dataset: Dataset, new: bool, coming: int) -> None:
         config, buffer, agent = self.config, self.core.recorder.buffer, self.parts.agent
 
-        def reward(*rows: np.ndarray) -> np.ndarray:
-            function = agent.imagination.goal.reward
-            assert function is not None
-            return function(*(torch.tensor(x, device=agent.device) for x in rows)).detach().cpu().numpy()
-
         if new and isinstance(dataset, Table):
             self._counts, self.parts.sample_time = dataset.counts(), dataset.log.sample_time
         if new:
-            dataset.fill(buffer, self.task.observation_space, self.task.action_space, reward if config.reward else None)
+            reward = agent.reward if config.reward else None
+            dataset.fill(buffer, self.task.observation_space, self.task.action_space, reward)
         if buffer.size + coming / config.env.action_repeat > config.buffer.capacity:
             message = "new steps will overwrite the dataset's oldest rows: raise buffer.capacity to keep them"
             warnings.warn(message, stacklevel=1)

@@ -5,10 +5,14 @@ from itertools import pairwise
 import torch
 
 from rlloop.data.buffer import ReplayBuffer
+from rlloop.data.frames import MAX_ROWS, FrameBuffer, Frames
+from rlloop.envs.columns import Columns
 from rlloop.settings.config import Config
+from rlloop.support.errors import UserError
 from rlloop.support.machine import check_memory, find_device
 
 _USUAL_CAPACITY = 1_000_000
+_OVERHEAD = 150  # Python's, in bytes for each frame
 
 
 def check_agent(config: Config, observed: int, action_size: int, batch: int, device: torch.device) -> None:
@@ -45,12 +49,20 @@ def round_size(config: Config) -> int:
     return min(config.learn.every, config.buffer.capacity)
 
 
-def make_buffer(config: Config, observed: int, width: int, rows: int) -> ReplayBuffer:
+def make_buffer(config: Config, columns: Columns, width: int, rows: int) -> ReplayBuffer:
     """With room for no more than the `rows` that this run can come to."""
     capacity, device = config.buffer.capacity, find_device(config.buffer.device, "buffer.device")
     rows = max(1, min(capacity, rows))
     fix = "lower buffer.capacity" + (", or set buffer.device=cpu" if device.type == "cuda" else "")
     # Whoever raises the capacity means to fill it, and should hear now if they cannot.
     counted = capacity if capacity > _USUAL_CAPACITY else rows
-    check_memory(counted * (8 * observed + 4 * width + 18), device, f"a buffer of {counted:,} rows", fix)
-    return ReplayBuffer(rows, observed, width, device)
+    check_memory(counted * (8 * columns.vectors + 4 * width + 18), device, f"a buffer of {counted:,} rows", fix)
+    if not columns.pictures:
+        return ReplayBuffer(rows, columns.size, width, device)
+    if rows > MAX_ROWS:
+        raise UserError(f"with pictures, the limit on buffer.capacity is {MAX_ROWS:,}")
+    each = columns.pixels + 8 * config.model.code + _OVERHEAD
+    check_memory(
+        counted * each, torch.device("cpu"), f"{counted:,} frames", "lower buffer.capacity or model.resolution"
+    )
+    return FrameBuffer(rows, Frames(columns, config.num_envs), width, device)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -14,10 +15,13 @@ from rlloop.data.datasets import Dataset
 from rlloop.envs.flat import FlatEnv
 from rlloop.envs.make import make_by_id, wrap
 from rlloop.envs.opening import open_more, opened
+from rlloop.envs.pictures import pictured
 from rlloop.envs.statistics import keeping_statistics
 from rlloop.envs.vector import Envs
 from rlloop.settings.config import Config
+from rlloop.settings.recipes import RESOLUTIONS
 from rlloop.support.errors import UserError
+from rlloop.support.machine import find_device
 
 EnvSource = Callable[..., gym.Env] | gym.Env | None  # None stands for `env.id`
 
@@ -55,11 +59,29 @@ def open_task(
             f"steps={config.steps} needs an env to step: set env.id, or steps=0 to learn from the data alone"
         )
     observation_space, action_space = spaces or _spaces_of_data(config, dataset)
-    return Task(dataset.name, observation_space, action_space)
+    return Task(dataset.name, viewed(config, observation_space), action_space)
+
+
+def as_saved(config: Config, saved: dict[str, Any] | None) -> Config:
+    """A run under way sees pictures as it did."""
+    if saved is None or "model.resolution" not in config.auto:
+        return config
+    config = config.following({"model.resolution": saved["config"]["model"]["resolution"]})
+    config.auto -= {"model.resolution"}
+    return config
+
+
+def viewed(config: Config, space: gym.Space) -> gym.Space:
+    """With its pictures marked. Where the user's settings speak of its cells, a grid stays a vector."""
+    if "model.resolution" not in config.auto:
+        return pictured(space, config.model.resolution)
+    in_units = config.reward or config.termination or config.limits.on_state or config.is_plant
+    return pictured(space, RESOLUTIONS[find_device(config.device).type], grids=not (in_units or config.model.linear))
 
 
 def env_maker(config: Config, source: EnvSource = None, **extra: str) -> Callable[[], FlatEnv]:
-    given = config.env.id or getattr(source, "__name__", "<lambda>")
+    given, pixels = config.env.id or getattr(source, "__name__", "<lambda>"), config.env.pixels
+    extra |= {"render_mode": "rgb_array"} if pixels and source is None else {}
 
     def make() -> FlatEnv:
         kwargs = copy.deepcopy(config.env.kwargs) | extra
@@ -68,7 +90,10 @@ def env_maker(config: Config, source: EnvSource = None, **extra: str) -> Callabl
             raise UserError(f"{given} gave a {type(env).__name__}: make one gymnasium.Env, and set num_envs for more")
         spec = env.unwrapped.spec
         name = given if given != "<lambda>" else spec.id if spec else type(env.unwrapped).__name__
-        return FlatEnv(wrap(env, config.env.wrappers), name, config.env.action_repeat, borrowed=env is source)
+        if pixels and env.render_mode != "rgb_array":
+            raise UserError(f'env.pixels needs {name} to be made with render_mode="rgb_array"')
+        settings = (config.env.action_repeat, env is source, partial(viewed, config), pixels)
+        return FlatEnv(wrap(env, config.env.wrappers), name, *settings)
 
     return make
 
@@ -101,7 +126,7 @@ def _open_envs(config: Config, source: EnvSource, stack: ExitStack) -> Task:
             "steps and evaluation will disagree: leave the wrapper out, since rlloop normalises for itself",
             stacklevel=1,
         )
-    spaces = (envs[0].env.observation_space, envs[0].env.action_space)
+    spaces = (envs[0].seen, envs[0].env.action_space)
     training = workers or Envs([partial(envs.__getitem__, i) for i in range(count)], name, envs[0].borrowed, False)
     return Task(name, *spaces, envs[: max(count, 1)], make, spare, training)
 

@@ -12,7 +12,7 @@ from rlloop.acting.episodes import play, summarise
 from rlloop.assembly.origin import Origin
 from rlloop.assembly.parts import Parts
 from rlloop.assembly.run import Run, dataset_of
-from rlloop.assembly.task import EnvSource, open_task
+from rlloop.assembly.task import EnvSource, as_saved, open_task
 from rlloop.envs.spaces import rebuild
 from rlloop.loop import Callback, Loop
 from rlloop.protocols import Metrics
@@ -33,7 +33,8 @@ def train(
     dataset = dataset_of(config)  # before an env can change the directory
     with computing(config.threads), folder.locked(path), ExitStack() as stack:
         saved = folder.saved_run(path)
-        task = open_task(config, source, dataset, list(map(rebuild, saved["spaces"])) if saved else None, stack)
+        spaces = list(map(rebuild, saved["spaces"])) if saved else None
+        task = open_task(as_saved(config, saved), source, dataset, spaces, stack)
         run = Run(config, path, task, Origin(source, task, dataset), saved, stack)
         evaluate = partial(_evaluate, run) if config.eval.episodes and task.envs else None
         every, signals = (run.config.eval.every, config.checkpoint.every), Signals(partial(_announce_stop, run))

@@ -13,7 +13,7 @@ from rlloop.learners.value import ValueLearner
 from rlloop.models.value import Value
 from rlloop.protocols import Learner
 from rlloop.settings.config import MAY_CHANGE, Config, fixed_differences
-from rlloop.settings.recipes import TINY, Sizes, leading_recipe, plant_recipe
+from rlloop.settings.recipes import TINY, Sizes, leading_recipe, picture_recipe, plant_recipe
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
 
@@ -51,6 +51,7 @@ def settle(
     begun = {key: value for key, value in dotted(earlier or {}).items() if not under(key, MAY_CHANGE)}
     forced, found = "value.kind" not in config.auto and kind_of(config).leads, found or {}
     plant = plant_recipe(sizes) if config.is_plant or found.get("model.linear") else {}
+    found = found | (picture_recipe(sizes) if sizes.pictures else {})
     config = copy.copy(config)
     config.auto |= found.keys() & {"signals.disturbances"}
     if "value.kind" not in config.auto:  # whoever chooses a kind wants a value

@@ -19,7 +19,7 @@ from rlloop.assembly.task import env_maker
 from rlloop.controller import Controller
 from rlloop.envs.flat import FlatEnv
 from rlloop.envs.opening import opened
-from rlloop.results import diagnostics
+from rlloop.results import diagnostics, strip
 from rlloop.run import checkpoint, video
 from rlloop.run.files import write_text
 from rlloop.settings.composition import amend
@@ -54,7 +54,7 @@ def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
         raise UserError(f"{request.run} was not trained on a registered env: name one with env.id=...")
     make = env_maker(config)
     with make() as env:
-        shapes = (env.env.observation_space.shape, env.env.action_space.shape)
+        shapes = (env.seen.shape, env.env.action_space.shape)
         if shapes != (controller.observation_space.shape, controller.action_space.shape):
             raise UserError(f"the spaces of {env.name} are not those that {request.run} was trained on")
         if request.video and "rgb_array" not in env.metadata.get("render_modes", []):
@@ -84,9 +84,13 @@ def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
     write_text(out / "result.json", json.dumps(result, indent=2) + "\n")
     training = checkpoint.read(controller.run_dir, lazy=True).get("training", {})
     step = (training.get("collector") or {}).get("steps", 0)
-    pictures = {}
+    pictures, encoder = {}, controller._parts.encoder
     try:
-        pictures["diagnostics.png"] = diagnostics.figure(*diagnostics.forecasts(agent, played))
+        pictures["diagnostics.png"] = diagnostics.figure(
+            *diagnostics.forecasts(agent, played), encoder.columns.vectors if encoder else None
+        )
+        if encoder:
+            pictures["imagined.png"] = strip.figure(agent, encoder.columns, max(played, key=lambda one: one.steps))
     except UserError as error:
         warnings.warn(f"no diagnostics figure: {error}", stacklevel=1)
     if request.video:
@@ -112,11 +116,11 @@ def _film(env: FlatEnv, episode: Played, seed: int) -> bytes:
     """Replays the episode's actions, skipping frames of a long one."""
     stride = -(-len(episode.actions) // _MAX_FRAMES)
     env.reset(seed=seed)
-    frames = [env.frame()]
+    frames = [env.frame().copy()]
     for t, action in enumerate(episode.actions, 1):
         over = any(env.step(action)[2:4])
         if t % stride == 0 or over:
-            frames.append(env.frame())
+            frames.append(env.frame().copy())
         if over:
             break
     return video.gif(frames, env.frame_rate / (stride * env.action_repeat))

@@ -10,6 +10,8 @@ from gymnasium import Space, spaces
 
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.envs.actions import make_actions
+from rlloop.envs.columns import Columns
+from rlloop.envs.pictures import MAX_NUMBERS, picture_of
 from rlloop.envs.spaces import flatten, observation_size
 from rlloop.support.errors import UserError
 
@@ -22,6 +24,7 @@ class Checks:
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self._space, self.size = observation_space, observation_size(observation_space)
+        self.columns = Columns(observation_space)
         self._actions = make_actions(action_space, torch.device("cpu"))
         self.doubts: dict[str, None] = {}  # what is worth a warning, each once
 
@@ -49,6 +52,8 @@ class Checks:
     def observations(self, name: str, array: np.ndarray, start: int = 0) -> np.ndarray:
         """Flattened already, or as the space gives them."""
         space = self._space
+        if self.columns.pictures:
+            return self._with_pictures(name, array, start)
         if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             return self.numbers(name, array, start, space.shape or (self.size,))
         if math.prod(array.shape[1:]) != self.size or (
@@ -81,6 +86,13 @@ class Checks:
         inside = self._actions.allows(torch.from_numpy(self._actions.from_env(actions).astype(np.float32)))
         return None if inside.all() else int(inside.int().argmin())
 
+    def _with_pictures(self, name: str, array: np.ndarray, start: int) -> np.ndarray:
+        """At the env's size, or as an export holds them."""
+        columns, alone = self.columns, picture_of(self._space)
+        shrunk = math.prod(array.shape[1:]) == columns.size
+        shape = (alone.kept if shrunk else alone.shape) if alone else (columns.size if shrunk else columns.full,)
+        return columns.read(self.numbers(name, array, start, shape))
+
 
 def count_rows(arrays: Mapping[str, Any]) -> int:
     needed = ("observations", "actions", "terminals")
@@ -91,7 +103,7 @@ def count_rows(arrays: Mapping[str, Any]) -> int:
             raise UserError(f"{name} must be rows of numbers, not {array.dtype} of shape {array.shape}")
         if array.shape[0] != (count := arrays["observations"].shape[0]):
             raise UserError(f"{name} has {array.shape[0]} rows, and observations has {count}")
-        if math.prod(array.shape[1:]) > _SAMPLE:
+        if math.prod(array.shape[1:]) > MAX_NUMBERS:
             raise UserError(f"each row of {name} has shape {array.shape[1:]}, which is over every limit")
     return count
 

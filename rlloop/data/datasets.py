@@ -15,6 +15,7 @@ from rlloop.data.arrays import open_arrays
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.checks import Checks, count_rows, jumps
 from rlloop.data.columns import SUFFIXES
+from rlloop.envs.pictures import picture_of, pictured
 from rlloop.envs.spaces import MAX_OBSERVATION_SIZE
 from rlloop.support.errors import UserError, require
 
@@ -43,8 +44,15 @@ class Dataset:
             with open_arrays(self.path) as (arrays, _):
                 count_rows(arrays)
                 shape, width = arrays["observations"].shape[1:] or (1,), math.prod(arrays["actions"].shape[1:])
+                dtype = arrays["observations"].dtype
+                frames = (
+                    spaces.Box(0, 1 if dtype.kind == "b" else 255, shape, dtype) if dtype in (bool, np.uint8) else None
+                )
+                if frames and width <= MAX_OBSERVATION_SIZE and picture_of(pictured(frames, 1)):
+                    return frames, None, width
                 if (widest := max(math.prod(shape), width)) > MAX_OBSERVATION_SIZE:
-                    raise UserError(f"a row holds {widest:,} numbers, and the limit is {MAX_OBSERVATION_SIZE:,}")
+                    limit = f"the limit is {MAX_OBSERVATION_SIZE:,}, except for frames of uint8 or bool"
+                    raise UserError(f"a row holds {widest:,} numbers, and {limit}")
                 return spaces.Box(-np.inf, np.inf, shape), None, width
 
     def count(self) -> int:
@@ -135,7 +143,7 @@ def _import_arrays(arrays: Mapping[str, Any], buffer: ReplayBuffer, checks: Chec
         timeouts = timeouts | (np.append(~keep[1:], False) & ~terminals)
     check_room(int(keep.sum()), buffer)
 
-    step = max(1, _CHUNK_FLOATS // checks.size)
+    step = max(1, _CHUNK_FLOATS // checks.columns.full)
     for start in range(0, count, step):
         rows = slice(start, min(start + step, count))
         n = rows.stop - start

@@ -1,80 +1,74 @@
-"""A buffer's rows on disk. They are only ever appended, so a save costs as much as is new.
+"""A buffer's rows and frames on disk. They are only ever appended, so a save costs as much as is new."""
 
-A row's serial number is the count of rows before it. rows/N.bin holds a fixed number of them, from serial N on.
-"""
-
-import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
 
 from rlloop.data.buffer import ReplayBuffer
-from rlloop.run.files import keep_copy, writing
-from rlloop.support.errors import UserError
+from rlloop.data.frames import FrameBuffer, Frames
+from rlloop.data.ledger import Ledger
 
-FOLDER = "rows"
-_FILE_BYTES, _CHUNK_BYTES = 2**25, 2**22
 _FIELDS = ("states", "actions", "rewards", "next_states")
 _FLAGS = ("dones", "truncated", "_next_missing")
 
 
 class Journal:
-    def __init__(self, run: Path, observed: int, width: int) -> None:
-        self._folder, self._sizes = run / FOLDER, {"observed": observed, "width": width}
+    def __init__(self, run: Path, buffer: ReplayBuffer) -> None:
+        observed, width = buffer.states.shape[1], buffer.action_dim
+        self._buffer, self._sizes = buffer, {"observed": observed, "width": width}
         numbers = [(name, "<f4", (n,)) for name, n in zip(_FIELDS, (observed, width, 1, observed), strict=True)]
         # `back` is the count of rows since the one before in the same episode, or 0.
-        self._row = np.dtype([*numbers, ("back", "<u4"), ("flags", "u1", (4,)), ("check", "<u4")])
-        self._per_file, self._chunk = (max(1, size // self._row.itemsize) for size in (_FILE_BYTES, _CHUNK_BYTES))
-        self._factors = np.arange(self._row.itemsize // 4 - 1, dtype=np.uint32) * np.uint32(0x9E3779B2) + np.uint32(1)
-        self.written = self._synced = 0
+        self._rows = Ledger(run / "rows", [*numbers, ("back", "<u4"), ("flags", "u1", (4,))])
+        self._album = _Album(run, buffer.frames) if isinstance(buffer, FrameBuffer) else None
+        self._ledgers = [self._rows, *([self._album.ledger] if self._album else [])]
         self._tails: list[int] = []  # the rows that were open ends when the buffer was last copied
-        self._open: tuple[Path, BinaryIO] | None = None
 
-    def append(self, step: tuple, continues: bool) -> None:
-        """One row, as `ReplayBuffer.add` takes it. Once this returns, the death of the process cannot lose it."""
-        row = np.zeros(1, self._row)
+    def append(self, step: tuple, continues: bool) -> tuple:
+        """Takes a row as `ReplayBuffer.add` does, and gives it as stored. The death of the process cannot lose it."""
+        if self._album:
+            before, after = self._album.frames.filed(np.stack([step[0], step[3]]))
+            step = (before, *step[1:3], after, *step[4:])
+            self._album.write()
+        row = np.zeros(1, self._rows.record)
         for name, value in zip(_FIELDS, step, strict=False):
             row[name] = value
         row["flags"][0, :2], row["back"] = step[4:], continues
-        self._write(row)
+        self._rows.write(row)
+        return step
 
-    def save(self, buffer: ReplayBuffer) -> dict[str, Any]:
+    def save(self) -> dict[str, Any]:
         """Puts all of the buffer's rows on the disk itself; gives what a checkpoint holds of it."""
+        buffer, rows, frames = self._buffer, self._rows, self._album.save() if self._album else {}
         added, oldest, capacity = buffer._added, buffer._added - buffer.size, buffer.capacity
-        if (start := max(self.written, oldest)) < added:
+        if (start := max(rows.written, oldest)) < added:
             earlier = np.array([*(tail for tail in self._tails if tail >= oldest), *range(start, added)])
             after = buffer._successor[earlier % capacity].cpu().numpy() - 1
             gaps, back = (after - earlier) % capacity, np.zeros(added - start, np.uint32)
             linked = (after >= 0) & (earlier + gaps >= start)
             back[(earlier + gaps - start)[linked]] = gaps[linked]
-            self.written = start
-            for first in range(start, added, self._chunk):
-                serials = np.arange(first, min(first + self._chunk, added))
-                self._write(self._rows_of(buffer, serials % capacity, back[serials - start]))
+            rows.written = start
+            for first in range(start, added, rows.chunk):
+                serials = np.arange(first, min(first + rows.chunk, added))
+                rows.write(self._records(serials % capacity, back[serials - start]))
         self._tails = list(buffer._tails.values())
-        for path in {self._path(serial) for serial in (*range(self._synced, added, self._per_file), added - 1)}:
-            if added and path.exists():
-                with writing(path), path.open("r+b") as file:
-                    os.fsync(file.fileno())
-        self._synced = added
-        return {"added": added, "size": buffer.size, "tails": dict(buffer._tails)} | self._sizes
+        rows.sync(added)
+        return {"added": added, "size": buffer.size, "tails": dict(buffer._tails)} | self._sizes | frames
 
     def prune(self, state: dict[str, Any]) -> None:
         """Deletes the files whose rows had all been overwritten when the checkpoint with this `state` was saved."""
-        for first, path in self._files():
-            if first + self._per_file <= state["added"] - state["size"]:
-                with writing(path):
-                    path.unlink()
+        self._rows.prune(state["added"] - state["size"])
+        if self._album:
+            self._album.ledger.prune(state["frames"][0])
 
-    def load(self, buffer: ReplayBuffer, state: dict[str, Any]) -> None:
-        """Fills an empty buffer as it was at the checkpoint with this `state`."""
-        added, serial, capacity = state["added"], state["added"] - state["size"], buffer.capacity
-        oldest = serial
-        for rows in self._read(serial, added):
+    def load(self, state: dict[str, Any]) -> None:
+        """Fills the empty buffer as it was at the checkpoint with this `state`."""
+        buffer, added = self._buffer, state["added"]
+        serial = oldest = added - state["size"]
+        capacity = buffer.capacity
+        for rows in self._rows.load(oldest, added):
             serials = np.arange(serial, serial + len(rows))
             columns = [*(rows[name] for name in _FIELDS), *np.split(rows["flags"][:, :3], 3, 1)]
             for name, column in zip((*_FIELDS, *_FLAGS), columns, strict=True):
@@ -84,84 +78,72 @@ class Journal:
             successors = torch.from_numpy(serials[linked] % capacity + 1).to(buffer.device)
             buffer._successor[(serials - rows["back"])[linked] % capacity] = successors
             serial += len(rows)
-        if serial < added:
-            raise UserError(f"{self._path(serial)} is missing, cut short or damaged: a run needs its {FOLDER} folder")
         buffer._added, buffer._tails = added, dict(state["tails"])
         buffer.size, buffer.pointer = state["size"], added % capacity
         # An episode may have been cut off after its last row was written.
         cut = (buffer._successor[: buffer.size] == 0) & (buffer.dones[: buffer.size, 0] == 0)
         cut[[tail % capacity for tail in buffer._tails.values() if tail >= oldest]] = False
         buffer.truncated[: buffer.size, 0] |= cut
-        self.written, self._synced, self._tails = added, added, list(buffer._tails.values())
+        self._tails = list(buffer._tails.values())
+        if self._album:
+            self._album.load(*state["frames"])
 
     def later(self) -> Iterator[tuple[tuple, bool]]:
-        """The arguments of each `append` since the checkpoint. A row that a kill cut short was never promised."""
-        for rows in self._read(self.written, 2**62):
-            for row in rows:
-                self.written += 1
-                numbers = (row["states"], row["actions"], float(row["rewards"][0]), row["next_states"])
-                yield (*numbers, *map(bool, row["flags"][:2])), bool(row["back"])
+        """What each `append` since the checkpoint gave, and whether it continues an episode."""
+        if self._album:
+            self._album.load_later()
+        for row in self._rows.later():
+            if self._album and not self._album.holds(row["states"], row["next_states"]):  # a power cut took them
+                self._rows.written -= 1
+                return
+            numbers = (row["states"], row["actions"], float(row["rewards"][0]), row["next_states"])
+            yield (*numbers, *map(bool, row["flags"][:2])), bool(row["back"])
 
     def cut(self) -> None:
-        """Sets aside whatever follows the rows that have been loaded. A file that loses a whole row is copied first."""
-        for first, path in self._files():
-            with writing(path):
-                kept = max(self.written - first, 0) * self._row.itemsize
-                if (extra := path.stat().st_size - kept) >= self._row.itemsize:
-                    message = f"{path} has rows that this run cannot go on from; it is kept as {keep_copy(path).name}"
-                    warnings.warn(message, stacklevel=1)
-                if extra > 0:
-                    os.truncate(path, kept)
+        for ledger in self._ledgers:
+            ledger.cut()
 
     def close(self) -> None:
-        if self._open:
-            self._open[1].close()
-        self._open = None
+        for ledger in self._ledgers:
+            ledger.close()
 
-    def _rows_of(self, buffer: ReplayBuffer, places: np.ndarray, back: np.ndarray) -> np.ndarray:
-        rows = np.zeros(len(places), self._row)
+    def _records(self, places: np.ndarray, back: np.ndarray) -> np.ndarray:
+        buffer, rows = self._buffer, np.zeros(len(places), self._rows.record)
         for name in _FIELDS:
             rows[name] = getattr(buffer, name)[places].cpu().numpy()
         rows["flags"][:, :3] = np.hstack([getattr(buffer, name)[places].cpu().numpy() for name in _FLAGS])
         rows["back"] = back
         return rows
 
-    def _write(self, rows: np.ndarray) -> None:
-        rows["check"] = self._checks(rows, self.written)
-        while len(rows):
-            path, place = self._path(self.written), self.written % self._per_file
-            count = min(len(rows), self._per_file - place)
-            with writing(path):
-                if self._open is None or self._open[0] != path:
-                    self.close()
-                    path.parent.mkdir(exist_ok=True)
-                    path.touch()
-                    self._open = path, path.open("r+b", buffering=0)
-                file, data = self._open[1], memoryview(rows[:count].tobytes())
-                file.seek(place * self._row.itemsize)
-                while data:
-                    data = data[file.write(data) :]
-            self.written, rows = self.written + count, rows[count:]
 
-    def _read(self, serial: int, end: int) -> Iterator[np.ndarray]:
-        """Chunks of the rows from `serial` up to `end`, or up to the first that is not whole."""
-        while serial < end and (path := self._path(serial)).is_file():
-            place = serial % self._per_file
-            count = min(end - serial, self._per_file - place, self._chunk)
-            rows = np.fromfile(path, self._row, count, offset=place * self._row.itemsize)
-            whole = int((rows["check"] == self._checks(rows, serial)).cumprod().sum())
-            yield rows[:whole]
-            if whole < count:
-                return
-            serial += count
+class _Album:
+    def __init__(self, run: Path, frames: Frames) -> None:
+        self.frames, self._size = frames, frames.columns.pixels
+        self.ledger = Ledger(run / "frames", [("pixels", "u1", (self._size + -self._size % 4,))])
 
-    def _checks(self, rows: np.ndarray, serial: int) -> np.ndarray:
-        """Each factor is odd, so any change to one word changes the sum. Zeros and misplaced rows fail too."""
-        words = rows.view("<u4").reshape(len(rows), len(self._factors) + 1)[:, :-1]
-        return words @ self._factors + np.arange(serial + 1, serial + 1 + len(rows)).astype(np.uint32)
+    def write(self) -> None:
+        ledger, frames = self.ledger, self.frames
+        with frames.lock:
+            ledger.written = max(ledger.written, frames.oldest)
+            while serials := range(ledger.written, frames.count)[: ledger.chunk]:
+                records = np.zeros(len(serials), ledger.record)
+                records["pixels"][:, : self._size] = frames.pixels(serials).numpy()
+                ledger.write(records)
 
-    def _path(self, serial: int) -> Path:
-        return self._folder / f"{serial - serial % self._per_file:012d}.bin"
+    def save(self) -> dict[str, list[int]]:
+        self.write()
+        self.ledger.sync(count := self.ledger.written)
+        return {"frames": [self.frames.oldest, count]}
 
-    def _files(self) -> list[tuple[int, Path]]:
-        return [(int(path.stem), path) for path in self._folder.glob("[0-9]" * 12 + ".bin")]
+    def load(self, oldest: int, count: int) -> None:
+        self.frames.oldest = self.frames.count = oldest
+        for records in self.ledger.load(oldest, count):
+            for pixels in records["pixels"]:
+                self.frames.append(pixels[: self._size].tobytes())
+
+    def load_later(self) -> None:
+        for record in self.ledger.later():
+            self.frames.append(record["pixels"][: self._size].tobytes())
+
+    def holds(self, *rows: np.ndarray) -> bool:
+        return int(self.frames.serials(torch.tensor([row[-1] for row in rows])).max()) < self.frames.count

@@ -1,7 +1,8 @@
 """From a buffer to batches."""
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Generator, Tensor
@@ -15,8 +16,15 @@ _BLOCKS = 4  # a share that is held out of one long episode comes in about this 
 class Uniform:
     """Draws evenly from the rows in `pool`, or from all that the buffer holds at the time."""
 
-    def __init__(self, buffer: ReplayBuffer, pool: Tensor | None = None, history: int = 1) -> None:
-        self._buffer, self._pool, self._history = buffer, pool, history
+    def __init__(
+        self,
+        buffer: ReplayBuffer,
+        pool: Tensor | None = None,
+        history: int = 1,
+        read: Callable[[Tensor], Tensor] = lambda stored: stored,
+    ) -> None:
+        """`read` turns stored observations[*,*] into those that the model takes."""
+        self._buffer, self._pool, self._history, self._read = buffer, pool, history, read
         self._before: dict[int, Tensor] = {}  # each row's predecessor, by the count of rows added; shared with parts
 
     def __len__(self) -> int:
@@ -34,7 +42,9 @@ class Uniform:
 
     def rows(self, rows: Tensor) -> Steps:
         known = ~self._buffer._next_missing.index_select(0, rows)
-        return Steps(*self._buffer._gather(rows), known, torch.ones_like(known), self._past(rows))
+        states, actions, rewards, next_states, dones = self._buffer._gather(rows)
+        columns = (self._read(states), actions, rewards, self._read(next_states), dones)
+        return Steps(*columns, known, torch.ones_like(known), self._past(rows))
 
     def windows(self, starts: Tensor, length: int) -> Steps:
         rows, mask = self._buffer._window_rows(starts, length)
@@ -70,8 +80,8 @@ class Uniform:
         return self._part(order[~held]), self._part(order[held])
 
     def _part(self, pool: Tensor) -> "Uniform":
-        part = Uniform(self._buffer, pool, self._history)
-        part._before = self._before
+        part = copy.copy(self)
+        part._pool = pool
         return part
 
     def _all(self) -> Tensor:
@@ -93,4 +103,6 @@ class Uniform:
         for _ in range(self._history - 1):
             chain.append(before[chain[-1]])
         earlier = torch.stack(chain[1:], 1)
-        return torch.cat([buffer.states[earlier], buffer.actions[earlier]], 2).where(earlier[..., None] >= 0, torch.nan)
+        stored = earlier.where(earlier >= 0, rows[:, None])
+        past = torch.cat([self._read(buffer.states[stored]), buffer.actions[stored]], 2)
+        return past.where(earlier[..., None] >= 0, torch.nan)

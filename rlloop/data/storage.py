@@ -4,15 +4,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from rlloop.data.buffer import COLUMNS, ReplayBuffer
+from rlloop.data.frames import FrameBuffer, Frames
 from rlloop.data.journal import Journal
+from rlloop.envs.columns import Columns
+from rlloop.envs.spaces import rebuild
 
 
 def restore_buffer(buffer: ReplayBuffer, state: dict[str, Any], journal: Journal) -> None:
     """Formats before 4 hold the rows in `state`. They are taken out of it, so that they are never in memory twice."""
     if "columns" not in state:
-        journal.load(buffer, state)
+        journal.load(state)
         return
     buffer._added, buffer._tails = state["added"], dict(state["tails"])
     buffer.size, buffer.pointer = state["size"], buffer._added % buffer.capacity
@@ -22,13 +26,15 @@ def restore_buffer(buffer: ReplayBuffer, state: dict[str, Any], journal: Journal
 
 def stored_buffer(run: Path, contents: dict[str, Any]) -> ReplayBuffer:
     """All that the run with this checkpoint holds, with what a user's own loop has recorded since."""
-    state = contents["training"]["buffer"]
-    journal, sizes = Journal(run, state["observed"], state["width"]), (state["observed"], state["width"])
-    journal.written = state["added"]
-    later = list(journal.later()) if contents["training"].get("online") else []
-    buffer = ReplayBuffer(max(1, min(state["added"] + len(later), contents["config"]["buffer"]["capacity"])), *sizes)
-    restore_buffer(buffer, state, journal)
-    for step, continues in later:
+    config, state, online = contents["config"], contents["training"]["buffer"], contents["training"].get("online")
+    columns, rows = Columns(rebuild(contents["spaces"][0])), config["buffer"]["capacity"]
+    rows = rows if online else max(1, min(state["added"], rows))
+    if columns.pictures:
+        buffer: ReplayBuffer = FrameBuffer(rows, Frames(columns, config["num_envs"]), state["width"])
+    else:
+        buffer = ReplayBuffer(rows, state["observed"], state["width"])
+    restore_buffer(buffer, state, journal := Journal(run, buffer))
+    for step, continues in journal.later() if online else ():
         if not continues:
             buffer.end_episode()
         buffer.add(*step)
@@ -43,11 +49,25 @@ def logged_arrays(buffer: ReplayBuffer) -> dict[str, np.ndarray]:
     ends = np.cumsum(lengths, dtype=int)[:-1] - 1
     timeouts[ends] |= ~terminals[ends]
     return {
-        "observations": buffer.states[rows].numpy(),
+        "observations": _observations(buffer, buffer.states[rows]),
         "actions": buffer.actions[rows].numpy(),
         "rewards": buffer.rewards[rows, 0].numpy(),
-        "next_observations": buffer.next_states[rows].numpy(),
+        "next_observations": _observations(buffer, buffer.next_states[rows]),
         "terminals": terminals,
         "timeouts": timeouts,
         "next_missing": buffer._next_missing[rows, 0].numpy(),
     }
+
+
+def _observations(buffer: ReplayBuffer, states: Tensor) -> np.ndarray:
+    """Flat. But a lone picture keeps its shape, and where that loses nothing, is bytes."""
+    if not isinstance(buffer, FrameBuffer):
+        return states.numpy()
+    columns, (first, *others) = buffer.frames.columns, buffer.frames.columns.pictures
+    alone, exact = not (others or columns.vectors), first.levels == 1 or first.kept == first.shape
+    as_bytes = alone and first.whole and exact and first.low >= 0 and first.high <= 255
+    out = np.empty((len(states), columns.size), np.uint8 if as_bytes else np.float32)
+    for start in range(0, len(states), 1024):
+        flat = columns.joined(*buffer.frames.unfiled(states[start : start + 1024]))
+        out[start : start + 1024] = flat.round() if as_bytes else flat
+    return out.reshape(-1, *first.kept) if alone else out

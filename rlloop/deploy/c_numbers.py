@@ -22,6 +22,8 @@ _MOST_LANES, _TILE_FLOATS = 32, 2**13
 
 def numbers_of(portable: Portable) -> Numbers:
     config, planner = portable.parts.config, portable.parts.agent.planner
+    if portable.columns.pictures:
+        raise UserError("format=c cannot hold pictures: use format=onnx")
     own = {"reward": config.reward, "termination": config.termination, "limits.function": config.limits.function}
     own |= {"model.network": config.model.network, "planner": None if type(planner) is CEM else config.planner.name}
     for key, given in own.items():

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from rlloop.deploy.portable import Portable
 from rlloop.envs.actions import BoxActions
+from rlloop.envs.pictures import picture_of
 from rlloop.envs.spaces import bounds
 
 _USE = {
@@ -36,7 +37,7 @@ start, for unknown.
 
 They are in the units of the env or log that it learned from: all scaling is inside. `seen` is the range of the training
 data, outside which it is guessing. A discrete reading is one-hot, and a discrete action is its value in the env.
-`controller.json` has the same, and the settings.
+A picture takes up all of its numbers, last axis fastest. `controller.json` has the same, and the settings.
 
 {signals}
 
@@ -54,9 +55,9 @@ def write_manual(portable: Portable, folder: Path, kind: str, prefix: str, memor
     settings = {key: config.plain()[key] for key in ("move_cost", "limits", "planner")}
     (folder / "controller.json").write_text(json.dumps(signals | facts | settings, indent=2) + "\n")
     rows = [
-        f"    {side}[{i}] {json.dumps(row, ensure_ascii=False)}"
+        f"    {side}[{row['at']}] {json.dumps(row, ensure_ascii=False)}"
         for side, listed in zip(("obs", "action"), signals.values(), strict=True)
-        for i, row in enumerate(listed)
+        for row in listed
     ]
     example = next((folder / "examples").glob("example.*")).read_text()
     page = _PAGE.format(
@@ -73,9 +74,15 @@ def write_manual(portable: Portable, folder: Path, kind: str, prefix: str, memor
 def _observations(portable: Portable) -> Iterator[dict[str, Any]]:
     parts = portable.parts
     assert parts.outlook is not None
-    names = parts.config.signals.observed if parts.config.from_table else _names(parts.observation_space, "observation")
-    for name, declared, seen in zip(names, bounds(parts.observation_space).T, parts.outlook.range.T, strict=False):
-        yield {"name": name, "bounds": _pair(declared), "seen": _pair(seen.numpy())}
+    seen, place = iter(parts.outlook.range.T.numpy()), 0
+    titles = iter(parts.config.signals.observed if parts.config.from_table else ())
+    for name, leaf in _leaves(parts.observation_space, "observation"):
+        if picture := picture_of(leaf):
+            yield {"name": name, "at": place, "picture": picture.shape, "bounds": [picture.low, picture.high]}
+        for i, declared in enumerate(() if picture else bounds(leaf).T):
+            own = f"{name} is {leaf.start + i}" if isinstance(leaf, spaces.Discrete) else f"{name} {i}"
+            yield {"name": next(titles, own), "at": place + i, "bounds": _pair(declared), "seen": _pair(next(seen))}
+        place += int(spaces.flatdim(leaf))
 
 
 def _actions(portable: Portable) -> Iterator[dict[str, Any]]:
@@ -85,17 +92,16 @@ def _actions(portable: Portable) -> Iterator[dict[str, Any]]:
     for i, declared in enumerate(zip(low, high, strict=True)):
         yield {
             "name": str(config.signals.actions[i]) if config.from_table else f"action {i}",
+            "at": i,
             "bounds": _pair(declared),
         }
 
 
-def _names(space: spaces.Space, name: str) -> list[str]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        return [found for key, part in parts for found in _names(part, f"{name}.{key}")]
-    if isinstance(space, spaces.Discrete):
-        return [f"{name} is {space.start + i}" for i in range(space.n)]
-    return [f"{name} {i}" for i in range(spaces.flatdim(space))]
+def _leaves(space: spaces.Space, name: str) -> list[tuple[str, spaces.Space]]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [(name, space)]
+    parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    return [found for key, part in parts for found in _leaves(part, f"{name}.{key}")]
 
 
 def _pair(numbers: Any) -> list[float | None]:

@@ -40,7 +40,7 @@ def export(portable: Portable, folder: Path, prefix: str) -> tuple[str, str]:
     program.save(folder / "controller.onnx", external_data=False)
 
     (examples := folder / "examples").mkdir()
-    np.savez(examples / "vectors.npz", **vectors._asdict(), needed=NEEDED)
+    np.savez_compressed(examples / "vectors.npz", **vectors._asdict(), needed=NEEDED)
     for name in ("selftest", "example"):
         shutil.copy(RUNTIME / f"{name}.py.txt", examples / f"{name}.py")
     result = subprocess.run([sys.executable, examples / "selftest.py"], capture_output=True, text=True)

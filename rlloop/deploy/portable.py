@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from rlloop.controller import Controller
 from rlloop.envs.actions import DiscreteActions
-from rlloop.envs.spaces import observation_size
+from rlloop.envs.columns import Columns
 from rlloop.models.plant import Plant
 from rlloop.support.errors import UserError
 
@@ -55,7 +55,8 @@ class Portable(torch.nn.Module):
         if isinstance(model, Plant):  # the weights are final, and a trace cannot read them
             consulted = model.consults_network()
             model.consults_network = lambda: consulted  # type: ignore[method-assign]
-        self.observed = observation_size(self.parts.observation_space)
+        self.columns = Columns(self.parts.observation_space)
+        self.observed = self.columns.full
         self.sizes = [1, actions.width, self._start.plan.numel(), self._start.carry.numel()]
         # Where nothing is known and the reading is bad, the action is the middle of the range, or the first choice.
         self.neutral = actions.decode(torch.zeros(actions.size, dtype=torch.float32)).float()
@@ -65,7 +66,8 @@ class Portable(torch.nn.Module):
         count, last, plan, carry = state.split(self.sizes)
         previous = torch.where(previous_action.isfinite().all() | (count == 0), previous_action, last)
         previous = previous.where(previous.isfinite().all(), torch.nan)
-        inputs = torch.cat([obs.nan_to_num(0, 0, 0), previous, (count == 0).float()])[None]
+        flat = self.columns.shrunk(obs.nan_to_num(0, 0, 0)[None])[0]
+        inputs = torch.cat([flat, previous, (count == 0).float()])[None]
         memory = plan.view(self._start.plan.shape).to(self._start.plan.dtype), carry[None]
         with _Luck(count.long()):
             outputs, plan, carry = self.parts.agent.decide(inputs, *memory, torch.default_generator, self.optimism)

@@ -1,5 +1,6 @@
 """The one wrapper between a user's env and the rest of rlloop."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 
 from rlloop.envs.actions import make_actions
+from rlloop.envs.pictures import rendered
 from rlloop.envs.spaces import flatten, observation_size
 from rlloop.support.errors import UserError
 
@@ -16,16 +18,28 @@ _STEP = "Gymnasium's 5 values (observation, reward, terminated, truncated, info)
 class FlatEnv(gym.Wrapper):
     """Flat float32 observations and actions, action repeat, and a stop at non-finite numbers."""
 
-    def __init__(self, env: gym.Env, name: str, action_repeat: int = 1, borrowed: bool = False) -> None:
-        """A `borrowed` env is the user's own object, and is left open."""
+    def __init__(
+        self,
+        env: gym.Env,
+        name: str,
+        action_repeat: int = 1,
+        borrowed: bool = False,
+        view: Callable[[gym.Space], gym.Space] = lambda space: space,
+        pixels: int | None = None,
+    ) -> None:
+        """A `borrowed` env is the user's own object, and is left open. `view` marks a space's pictures.
+
+        With `pixels`, the observation is the rendered frame.
+        """
         super().__init__(env)
-        self.name, self.action_repeat, self.borrowed = name, action_repeat, borrowed
+        self.name, self.action_repeat, self.borrowed, self._pixels = name, action_repeat, borrowed, pixels
         self.metadata = dict(env.metadata)  # a vector env writes to it
         self._closed = False
         self.episode_steps = 0  # counting repeats
         self.success: bool | None = None  # the last that `info` said of it in this episode
         try:
-            size = observation_size(env.observation_space)
+            self.seen = view(gym.spaces.Box(0, 255, (pixels, pixels, 3), np.uint8) if pixels else env.observation_space)
+            size = observation_size(self.seen)
             self._actions = make_actions(env.action_space, torch.device("cpu"))
         except UserError as error:
             raise UserError(f"{name}: {error}") from error
@@ -85,13 +99,13 @@ class FlatEnv(gym.Wrapper):
     def frame(self) -> np.ndarray:
         """[height,width,3]"""
         try:
-            return np.array(self.env.render())
+            return np.asarray(self.env.render())
         except gym.error.DependencyNotInstalled as error:
             raise UserError(f"{self.name} cannot render: {error}") from error
 
     def _flat(self, obs: Any) -> np.ndarray:
         try:
-            flat, *more = flatten(self.env.observation_space, obs)
+            flat, *more = flatten(self.seen, rendered(self.frame(), self._pixels) if self._pixels else obs)
         except UserError as error:
             raise self._refusal(str(error)) from error
         except ValueError:

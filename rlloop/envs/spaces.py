@@ -7,31 +7,38 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlloop.envs.pictures import looks_like_image, picture_of, pictured
 from rlloop.support.errors import UserError
 
 MAX_OBSERVATION_SIZE = 4096
 
 
 def observation_size(space: spaces.Space) -> int:
-    """The flat size. Refuses what the model cannot take."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        if not len(space):
-            raise UserError(f"the observation space has an empty part, {space}: leave it out")
-        size = sum(0 if _is_void(part) else observation_size(part) for _, part in _parts(space))
-    elif isinstance(space, spaces.Box) and _is_image(space):
-        raise UserError(
-            f"image observations (shape {space.shape}) are not supported by the model yet: "
-            "expose the state as a vector, for example with env.wrappers"
-        )
-    elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        size = int(spaces.flatdim(space))
-    else:
-        raise UserError(f"{space} observations are not supported: use Box, Discrete, Dict or Tuple")
-    if not size:
+    """The flat size, with pictures shrunk. Refuses what the model cannot take."""
+    size = pixels = 0
+    for leaf in leaves(space):
+        if picture := picture_of(leaf):
+            pixels += picture.size
+        elif looks_like_image(leaf):
+            raise UserError(f"an image of shape {leaf.shape} needs 2 to 4 axes, and a learned model.resolution above 0")
+        elif isinstance(leaf, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            size += int(spaces.flatdim(leaf))
+        else:
+            raise UserError(f"{leaf} observations are not supported: use Box, Discrete, Dict or Tuple")
+    if not size + pixels:
         raise UserError(f"the observation space {space} is empty")
     if size > MAX_OBSERVATION_SIZE:
         raise UserError(f"observations flatten to {size} numbers, and the limit is {MAX_OBSERVATION_SIZE}")
-    return size
+    return size + pixels
+
+
+def leaves(space: spaces.Space) -> list[spaces.Space]:
+    """Its arrays and choices, in the order in which they are flattened."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [space]
+    if not len(space):
+        raise UserError(f"the observation space has an empty part, {space}: leave it out")
+    return [leaf for _, part in _parts(space) if not _is_void(part) for leaf in leaves(part)]
 
 
 def flatten(space: spaces.Space, obs: Any) -> np.ndarray:
@@ -52,7 +59,7 @@ def flatten(space: spaces.Space, obs: Any) -> np.ndarray:
         raise UserError(f"an observation has shape {values.shape}, but its space has shape {shape}")
     values = values.reshape(-1, math.prod(shape))
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return values
+        return picture.read(values) if (picture := picture_of(space)) else values
     counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
     index = values - np.ravel(space.start)
     hot = np.concatenate([index[:, [i]] == np.arange(n) for i, n in enumerate(counts)], axis=1)
@@ -65,6 +72,8 @@ def bounds(space: spaces.Space) -> np.ndarray:
     """[2,O]: the flat observation's lows and highs."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return np.concatenate([bounds(part) for _, part in _parts(space)], 1)
+    if picture := picture_of(space):
+        return np.repeat([[picture.low], [picture.high]], picture.size, 1)
     if isinstance(space, spaces.Box):
         return np.array([space.low.ravel(), space.high.ravel()], np.float64)
     return np.repeat([[0.0], [1.0]], spaces.flatdim(space), 1)
@@ -87,6 +96,9 @@ def is_batch(space: spaces.Space, obs: Any) -> bool:
 
 
 def describe(space: spaces.Space) -> dict[str, Any]:
+    if picture := picture_of(space):
+        dtype = str(space.dtype) if isinstance(space, spaces.Box) else None
+        return {"picture": [list(picture.shape), picture.low, picture.high, dtype, picture.resolution]}
     match space:
         case spaces.Box():
             return {"box": [space.low.tolist(), space.high.tolist(), str(space.dtype)]}
@@ -107,6 +119,9 @@ def rebuild(description: dict[str, Any]) -> spaces.Space:
     # Older Gymnasiums have no dtype for Discrete, and formats 1 and 2 saved none.
     typed = {} if description.get("dtype", "int64") == "int64" else {"dtype": description["dtype"]}
     match description:
+        case {"picture": [shape, low, high, dtype, resolution]}:
+            low, high = np.full(shape, low, dtype), np.full(shape, high, dtype)
+            return pictured(spaces.Box(low, high, dtype=dtype) if dtype else spaces.MultiBinary(shape), resolution)
         case {"box": [low, high, dtype]}:
             return spaces.Box(np.array(low, dtype), np.array(high, dtype), dtype=dtype)
         case {"discrete": [n, start]}:
@@ -156,8 +171,3 @@ def _parts(space: spaces.Dict | spaces.Tuple) -> list[tuple[Any, spaces.Space]]:
 def _is_void(space: spaces.Space) -> bool:
     """An array of no numbers, which some simulators list among the others."""
     return space.shape is not None and 0 in space.shape
-
-
-def _is_image(space: spaces.Box) -> bool:
-    sides = [n for n in space.shape if n >= 8]
-    return len(sides) >= 2 and (space.dtype == np.uint8 or math.prod(space.shape) >= 1024)

@@ -62,6 +62,7 @@ class Envs:
         self._vector: Any = None
         with self._naming_the_dead():
             self._vector = kind(members, autoreset_mode=AutoresetMode.DISABLED)
+        self.observed: int = self._vector.single_observation_space.shape[0]
 
     def __len__(self) -> int:
         return int(self._vector.num_envs)

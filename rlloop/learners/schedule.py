@@ -12,6 +12,7 @@ from torch import Generator, Tensor
 from rlloop.data.sampler import Uniform
 from rlloop.learners.calibration import Calibration
 from rlloop.learners.dynamics import DynamicsLearner
+from rlloop.learners.encoder import EncoderLearner
 from rlloop.learners.idling import Idling
 from rlloop.protocols import Learner, Metrics, Sampler
 from rlloop.support.machine import computing
@@ -38,6 +39,7 @@ class Schedule:
     side_by_side: bool = False  # whether the model learns in a thread of its own; the value must not imagine
     calibration: Calibration | None = None
     idling: Idling | None = None
+    encoder: EncoderLearner | None = None
     rounds: int = field(default=0, init=False)
     _seen: int = field(default=0, init=False)  # transitions taken into the normalisers
 
@@ -54,11 +56,12 @@ class Schedule:
         count = self.source.added - self._seen
         new = self.source.newest(count)
         metrics = self._score(new) if self.rounds else {}
+        self._begin_round()
+        metrics |= self.encoder.update(self.rng) if self.encoder else {}
         self._observe(new)
         self._seen += count
         # Early rows are most of what is known, and later ones change little.
         share = min(1.0, self.taper / self._seen) ** 0.5 if self.taper else 1
-        self._begin_round()
         return metrics | self._train(self.source, count * self.model_updates * share, count * self.value_updates)
 
     def offline_round(self) -> Metrics:
@@ -67,9 +70,10 @@ class Schedule:
         left = (4 * self.offline_rounds - 5 * self.rounds) * OFFLINE_ROUND // 5  # steps until then
         apart = min(max(left, 0), OFFLINE_ROUND)
         metrics: Metrics = {}
-        if self.rounds == 0:
-            self._observe(train)
         self._begin_round()
+        if self.rounds == 1:
+            metrics |= self.encoder.update(self.rng, self.offline_updates) if self.encoder else {}
+            self._observe(train)
         if apart:
             metrics |= self._train(train, apart, apart / 2, -self.penalty)
         if apart == left > 0 and len(held):
@@ -119,4 +123,4 @@ class Schedule:
 
     def _tensors(self) -> dict[str, Tensor]:
         parts = {"model": self.model, "value": self.value, "calibration": self.calibration, "idling": self.idling}
-        return nest(**{name: part.tensors() for name, part in parts.items() if part})
+        return nest(**{name: part.tensors() for name, part in (parts | {"encoder": self.encoder}).items() if part})

@@ -53,6 +53,7 @@ class Ensemble(FullyObserved):
 
     def tensors(self) -> dict[str, Tensor]:
         own = self.net.tensors() | {"can_end": self.can_end, "reward_scale": self.reward_scale}
+        own |= nest(encoder=self.encoder.tensors()) if self.encoder else {}
         return own | nest(inputs=self.inputs.tensors(), targets=self.targets.tensors())
 
     def normalise(self, z: Tensor) -> Tensor:

@@ -3,14 +3,23 @@
 import torch
 from torch import Tensor
 
+from rlloop.models.encoder import Encoder
+
 
 class FullyObserved:
     """The state is the observation, and nothing is remembered."""
 
     history = 1
+    encoder: Encoder | None = None
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+
+    def see(self, obs: Tensor) -> Tensor:
+        return self.encoder.see(obs) if self.encoder else obs
+
+    def show(self, sight: Tensor) -> Tensor:
+        return self.encoder.show(sight) if self.encoder else sight
 
     def initial(self, batch: int) -> Tensor:
         return torch.zeros(batch, 0, dtype=torch.float32, device=self.device)

@@ -36,11 +36,11 @@ def _stretches(agent: Agent, played: list[Played], horizon: int) -> tuple[Tensor
     horizon = min(horizon, max(len(episode.actions) for episode in played))
     starts = [(episode, t) for episode in played for t in range(len(episode.actions) - horizon + 1)]
     starts = starts[:: -(-len(starts) // _STARTS)]
-    obs = np.array([episode.observations[t : t + horizon + 1] for episode, t in starts])
     actions = torch.tensor(np.array([episode.actions[t : t + horizon] for episode, t in starts]), device=agent.device)
     rewards = np.array([[np.nan, *episode.rewards[t : t + horizon]] for episode, t in starts])
     states = {id(episode): episode.states(agent) for episode in played}
-    return torch.stack([states[id(episode)][t] for episode, t in starts]), actions, obs, rewards
+    z = torch.stack([states[id(episode)][t : t + horizon + 1] for episode, t in starts])
+    return z[:, 0], actions, agent.model.decode(z).cpu().numpy(), rewards
 
 
 def errors(real: np.ndarray, imagined: np.ndarray) -> dict[str, np.ndarray]:
@@ -52,9 +52,9 @@ def errors(real: np.ndarray, imagined: np.ndarray) -> dict[str, np.ndarray]:
     return {name: np.sqrt(np.square(miss).mean((0, 2)))[1:] for name, miss in misses.items()}
 
 
-def figure(real: np.ndarray, imagined: np.ndarray) -> bytes:
+def figure(real: np.ndarray, imagined: np.ndarray, shown: int | None = None) -> bytes:
     """A PNG: the first stretch, column by column, then error against horizon over all of them."""
-    columns = [*range(min(real.shape[-1] - 1, _PANELS)), -1]
+    columns = [*range(real.shape[-1] - 1)[:shown][:_PANELS], -1]
     rows = -(-(len(columns) + 1) // 4)
     page = require("matplotlib.figure", "plots").Figure((13, 3 * rows), layout="constrained")
     across = min(4, -(-(len(columns) + 1) // rows))

@@ -20,7 +20,7 @@ def read_published(path: Path, envs: Iterable[str]) -> Published:
         raise UserError(f"--published {path} is not a file")
     text = read_columns(path, ("task", "method", "score"))
     scores = cells.numbers({"score": text["score"]})["score"]
-    for row in np.flatnonzero(~np.isfinite(scores)):
+    for row in np.flatnonzero(~np.isfinite(scores)).tolist():
         raise UserError(f"{path.name} has {text['score'][row]!r} as the score in row {row + 1} under the header")
     rows = sorted(zip(text["task"], text["method"], scores.tolist(), strict=True), key=lambda row: -row[2])
     found = {

@@ -43,6 +43,7 @@ class EnvConfig:
     wrappers: list[dict[str, Any]]
     action_repeat: Positive
     parallel: bool
+    pixels: Annotated[int, Range(8, 1024)] | None
     action_low: list[float] | None
     action_high: list[float] | None
 
@@ -69,6 +70,8 @@ class ModelConfig:
     kwargs: dict[str, Any]
     history: Annotated[int, Range(1, 256)]
     linear: bool
+    resolution: Annotated[int, Range(0, 128)]
+    code: Annotated[int, Range(1, 512)]
     members: Annotated[int, Range(1, 1024)]
     hidden: Widths
     particles: Positive

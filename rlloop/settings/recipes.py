@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space, spaces
 
+from rlloop.envs.columns import Columns
+from rlloop.envs.pictures import Picture
 from rlloop.envs.spaces import is_discrete, observation_size
 from rlloop.support.keys import dotted
 
@@ -12,6 +14,7 @@ from rlloop.support.keys import dotted
 TINY = 5  # up to here, the recipe for a value of states is the default
 SMALL = 10  # up to here, the model is accurate enough to look further ahead, and to explore by
 _FEW_ACTIONS = 7  # with more, the prior finds the critics' overestimates faster than data corrects them
+RESOLUTIONS = {"cpu": 48, "cuda": 96}
 
 # Where no recipe says otherwise. They suit a value of states, or none.
 PLAIN: dict[str, Any] = {
@@ -27,6 +30,8 @@ PLAIN: dict[str, Any] = {
     "planner.std_ratio": 40.0,
     "model.history": 1,
     "model.linear": False,
+    "model.resolution": 0,
+    "model.code": 16,
     "model.members": 3,
     "model.hidden": [64, 64],
     "model.sample_noise": True,
@@ -59,6 +64,7 @@ class Sizes(NamedTuple):
     observations: int
     actions: int  # 0 if they are discrete
     categorical: bool = False  # whether the observations and the actions are all discrete
+    pictures: tuple[Picture, ...] = ()
 
     @property
     def total(self) -> int:
@@ -67,7 +73,8 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, observation_space: Space, action_space: Space) -> "Sizes":
         actions = action_space.low.size if isinstance(action_space, spaces.Box) else 0
-        return cls(observation_size(observation_space), actions, not actions and is_discrete(observation_space))
+        size, pictures = observation_size(observation_space), tuple(Columns(observation_space).pictures)
+        return cls(size, actions, not (actions or pictures) and is_discrete(observation_space), pictures)
 
 
 def leading_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
@@ -108,6 +115,23 @@ def leading_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
     if sizes.categorical:  # a Gaussian's mean lies between states, where no value was learned
         recipe |= {"planner.horizon": 0, "model.taper": 200, "model.hidden": [64, 64], "value.horizon": 1}
         recipe |= {"explore.bonus": 1.0, "explore.correlation": 0.3}
+    return recipe
+
+
+def picture_recipe(sizes: Sizes) -> dict[str, Any]:
+    """A frame shows no motion, so the model needs memory."""
+    recipe = {
+        "planner.horizon": 3,
+        "model.resolution": sizes.pictures[0].resolution,
+        "model.code": 32,
+        "model.history": 2,
+        "model.linear": False,
+        "model.hidden": [128, 128],
+        "model.sample_noise": False,
+        "model.taper": 1000,
+    }
+    if 0 < sizes.actions <= 2:
+        recipe |= {"model.code": 16, "explore.reach": 1.0, "explore.correlation": 0.6}
     return recipe
 
 

@@ -17,6 +17,7 @@ from experiments import gpu
 from rlloop import train
 from rlloop.assembly import backends
 from rlloop.assembly.build import build_learners
+from rlloop.envs.pictures import pictured
 from rlloop.fast.capture import Captured
 from rlloop.fast.cuda import Graphed
 from rlloop.fast.trimmed_rollout import TrimmedRollout
@@ -105,6 +106,17 @@ def test_a_decision_reads_nothing_on_the_host(planner, space, kind, backend):
     with FakeTensorMode(allow_non_fake_inputs=True):
         outputs, plan, _ = agent.decide(torch.zeros(2, 6, device=META), *agent.start(2)[1:3], torch.Generator(), 1.0)
     assert outputs.device == plan.device == META and plan.shape == agent.planner.init(2).shape
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_decision_on_pictures_can_be_captured(device):
+    space = pictured(spaces.Dict(image=spaces.Box(0, 255, (20, 20), np.uint8), speed=spaces.Box(0, 1, (1,))), 48)
+    parts = make_parts(f"device={device}", space=space)
+    backends.verify_captured(parts.config, space, parts.actions.space)
+    agent = make_parts(backend="cuda_trimmed", space=space, device=META).agent
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        outputs, *_ = agent.decide(torch.zeros(2, 404, device=META), *agent.start(2)[1:3], torch.Generator(), 1.0)
+    assert outputs.device == META
 
 
 @pytest.mark.parametrize("space", SPACES, ids=str)
