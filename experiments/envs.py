@@ -1,6 +1,6 @@
 """Small envs that differ in kind, each with a rule-based controller to compare with. Importing registers them."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -139,6 +139,21 @@ class Columns(gym.ObservationWrapper):
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         return observation[self.keep]
+
+
+class Watched(gym.Wrapper):
+    """Keeps, by reset seed, whether each sample of the heater was truly over its limit."""
+
+    episodes: ClassVar[dict[int, list[bool]]] = {}
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
+        self._over = self.episodes[seed] = []
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._over.append(result[4]["violation"])
+        return result
 
 
 def breakout() -> gym.Env:

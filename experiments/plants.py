@@ -10,7 +10,7 @@ import argparse
 import json
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,9 @@ from torch import Tensor
 
 import rlloop
 from experiments.common import HERE, in_fresh_process, peak_mb, save, scratch, shown
+from experiments.envs import Watched
 from experiments.heater import LIMIT, PI, Heater
 from experiments.rooms import MOVE_COST, Rooms, TwoPIs
-from rlloop.data.storage import stored_buffer
-from rlloop.run import checkpoint
 
 Policy = Callable[[np.ndarray], np.ndarray]  # obs[B,O] -> actions[B,V]
 SEEDS, DAY = range(1000, 1020), 8640
@@ -37,7 +36,9 @@ def tracking(obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
     return -(next_obs[:, 0] - obs[:, 1]).abs()
 
 
-def judge(make: Callable, start: Callable[[list], Policy], seeds: range = SEEDS, **options: float) -> dict[str, Any]:
+def judge(
+    make: Callable, start: Callable[[list], Policy], seeds: Sequence[int] = SEEDS, **options: float
+) -> dict[str, Any]:
     """An episode's mean cost and travel, all samples over the limit, and the mean steps until it is first kept."""
     envs = [make() for _ in seeds]
     obs = np.array([env.reset(seed=seed, options=options)[0] for env, seed in zip(envs, seeds, strict=True)])
@@ -124,11 +125,12 @@ def unaided(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
 
 
 def warmed(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
+    """PI then plays the episodes that training met."""
     settings = f"{LIVE} steps=4000 explore.policy=experiments.heater.PI limits.high=[{LIMIT}]"
-    for row in trained(settings, Heater, root):
-        path = root / str(row["seed"])
-        readings = stored_buffer(path, checkpoint.read(path)).next_states[:, 0]
-        yield row | {"readings_over_in_training": int((readings > LIMIT).sum())}
+    for row in trained(f"{settings} env.wrappers=[{{_target_:experiments.envs.Watched}}]", Heater, root):
+        met = {seed: sum(over) for seed, over in Watched.episodes.items() if over}
+        Watched.episodes.clear()
+        yield row | {"over_in_training": sum(met.values()), "pi_over": judge(Heater, heater_pi, list(met))["over"]}
 
 
 def growth(rows: int, folder: str) -> dict[str, float]:
