@@ -45,7 +45,6 @@ class Pupil:
     warmup: int
     warmup_episodes: int
     patient: bool  # whether the warm-up lasts until there is something to plan for
-    has_limits: bool
 
 
 @dataclass
@@ -66,7 +65,7 @@ class Core:
         # With every step so far worth the same, a search around the prior would only idle.
         aimless = pupil.patient and value is not None and bool(value.low == value.high)
         warming_up = schedule.source.added < wanted or not schedule.rounds or aimless or idle
-        return Phase(warming_up, pupil.has_limits and schedule.rounds > 0, idle, self._freedom())
+        return Phase(warming_up, pupil.explorer.habits.has_limits and schedule.rounds > 0, idle, self._freedom())
 
     def choose(self, explorer: Explorer, now: Situation, phase: Phase, followed: bool = False) -> Decision:
         """The first plan of each round is also valued without the bonus, which a planner's own figure includes."""

@@ -222,6 +222,13 @@ def test_the_users_policy_drives_the_warm_up_with_a_small_dither():
         rlloop.learn("Cliff-v0", [*TINY, "explore.policy=test_live.to_the_right"])
 
 
+def test_the_dither_is_smaller_where_there_are_limits():
+    settings = [*TINY, "explore.policy=test_live.to_the_right", "steps=10"]
+    free = stored(rlloop.learn("Point-v0", settings).run_dir)["actions"][:, 1]
+    limited = stored(rlloop.learn("Point-v0", [*settings, "limits.high=[50]"]).run_dir)["actions"][:, 1]
+    assert free.abs().max() > 0.02 and limited.tolist() == pytest.approx((0.3 * free).tolist(), abs=1e-6)
+
+
 @pytest.mark.parametrize(("replay", "sent"), [("true", 3), ("false", 0)])
 def test_a_resume_can_be_kept_from_sending_old_actions(replay, sent, monkeypatch):
     call(train, *POINT, "steps=3", "hydra.run.dir=run")

@@ -19,6 +19,7 @@ Policy = Callable[[np.ndarray, np.ndarray], np.ndarray]  # obs[B,O], first[B] ->
 _DUE = 100.0  # more than any noise
 _FAR = 0.95  # the correlation of noise that is to reach distant states
 _DITHER, _SWITCHING = 0.1, 1.5  # of the changes of the noise, added to a user's policy: for a Box, and for choices
+_WARY = 0.3  # of a Box's dither, where there are limits: no model guards them yet
 
 
 class Phase(NamedTuple):
@@ -36,6 +37,7 @@ class Habits:
     reach: float = 1.0  # the deviation of the warm-up's noise
     policy: Policy | None = None
     tally: Tally | None = None
+    has_limits: bool = False
 
 
 class Explorer:
@@ -105,7 +107,8 @@ class Explorer:
         if self.habits.policy is None:
             return codec.decode(self.habits.reach * self._next_noise).numpy()
         # Changes sum to little, so a controller that starts from the last action does not drift away.
-        dither = (self._next_noise - self._noise).masked_fill(first, 0) * (_SWITCHING if codec.groups else _DITHER)
+        size = _SWITCHING if codec.groups else _DITHER * (_WARY if self.habits.has_limits else 1)
+        dither = size * (self._next_noise - self._noise).masked_fill(first, 0)
         return codec.decode(codec.encode(torch.from_numpy(self.habits.policy(now.obs, now.first))) + dither).numpy()
 
     def _shaken(self, obs: np.ndarray, action: np.ndarray, seed: int, freedom: float) -> np.ndarray:

@@ -28,7 +28,8 @@ def make_pupil(parts: Parts, buffer: ReplayBuffer, policy: Policy | None = None)
         policy = UserPolicy(explore.policy, parts.observation_space, parts.actions, config.num_envs)
     categorical = Sizes.of(parts.observation_space, parts.actions.space).categorical
     tally = Tally(agent.actions.size, agent.actions.width) if categorical and explore.noise else None
-    habits = Habits(explore.correlation, explore.bonus, explore.noise, explore.reach, policy, tally)
+    limited = config.limits.on_state
+    habits = Habits(explore.correlation, explore.bonus, explore.noise, explore.reach, policy, tally, limited)
     source, encoder = Uniform(buffer, history=agent.model.history), None
     if parts.encoder and isinstance(buffer, FrameBuffer):
         encoder = EncoderLearner(parts.encoder, buffer, parts.actions, config.model.updates / 2)
@@ -54,4 +55,4 @@ def make_pupil(parts: Parts, buffer: ReplayBuffer, policy: Policy | None = None)
     )
     explorer, patient = Explorer(agent, config.num_envs, config.seed, habits), kind_of(config).leads
     patient &= not (explore.bonus and config.planner.horizon)  # a search can follow the members' disagreement
-    return Pupil(explorer, schedule, explore.warmup, explore.episodes, patient, config.limits.on_state)
+    return Pupil(explorer, schedule, explore.warmup, explore.episodes, patient)
