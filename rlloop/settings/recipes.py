@@ -132,6 +132,8 @@ def picture_recipe(sizes: Sizes) -> dict[str, Any]:
     }
     if 0 < sizes.actions <= 2:
         recipe |= {"model.code": 16, "explore.reach": 1.0, "explore.correlation": 0.6}
+    if not sizes.actions:  # in a game, one stray choice can lose
+        recipe["explore.noise"] = 0.55
     return recipe
 
 
