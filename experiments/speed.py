@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -97,25 +98,21 @@ def parallel() -> Iterator[dict[str, Any]]:
     yield {"seconds": times, "ratio": times["false"] / times["true"]}
 
 
+def race(trees: dict[str, Path], name: str, seed: int) -> dict[str, Any]:
+    with scratch() as path:
+        for steps in range(40_000, 100_001, 10_000):
+            summary = trained_in(trees[name], f"{CHEETAH} seed={seed} steps={steps} eval.every=0 eval.episodes=5", path)
+            if reached := summary["eval_return"] >= 700:
+                break
+    return {"commit": name, "seed": seed, "steps": steps, "seconds": summary["train_seconds"], "reached": reached}
+
+
 def cheetah() -> Iterator[dict[str, Any]]:
-    """Seconds of training until an evaluation reaches 700, or None by 100,000 steps."""
-    with checked_out(EARLIER) as earlier:
-        for seed in range(3):
-            for name, tree in (("now", HERE.parent), (EARLIER, earlier)):
-                with scratch() as path:
-                    for steps in range(40_000, 100_001, 10_000):
-                        summary = trained_in(
-                            tree, f"{CHEETAH} seed={seed} steps={steps} eval.every=0 eval.episodes=5", path
-                        )
-                        if reached := summary["eval_return"] >= 700:
-                            break
-                yield {
-                    "commit": name,
-                    "seed": seed,
-                    "steps": steps,
-                    "seconds": summary["train_seconds"],
-                    "reached": reached,
-                }
+    """Seconds of training until an evaluation reaches 700. The commits alternate, two runs at a time."""
+    with checked_out(EARLIER) as earlier, ThreadPoolExecutor(2) as pool:
+        trees = {"now": HERE.parent, EARLIER: earlier}
+        for job in [pool.submit(race, trees, name, seed) for seed in range(3) for name in trees]:
+            yield job.result()
 
 
 def main() -> None:
