@@ -29,10 +29,8 @@ def findings(config: Config, buffer: ReplayBuffer, actions: Actions) -> dict[str
     size = steps.states.shape[1]
     points = (actions.encode(x.to(actions.device)).to(x.device) for x in (steps.actions, steps.past[..., size:]))
     found = memory.assess(steps, *points)
-    if found.history == 1:
-        return {}
     # A plant's recipe has no value, which only a small task that never ends can do without.
     suits = not (actions.groups or steps.dones.any()) and size + actions.size <= SMALL
     if found.slow and suits and ("model.linear" in config.auto or config.model.linear):
         return {"model.linear": True, "signals.disturbances": list(found.held)}
-    return {"model.history": found.history, "model.sample_noise": False}
+    return {"model.history": found.history, "model.sample_noise": False} if found.history > 1 else {}

@@ -15,12 +15,15 @@ _BETTER = 0.4  # and memory must cut that to this share of itself, in `_SHARE` o
 _FAIR, _EXACT = 0.01, 0.01  # or in any one column, from this share to next to nothing
 _SHARE = 0.35
 _CLEAN = 0.03  # with more left unexplained than this, a few steps of memory are too few
+_GENTLE = 0.15  # actions that change by less, of half their range, are a controller's and not a random warm-up's
+_DROWNED = 0.8  # a column is mostly sensor noise if this share is unexplained, and memory cuts that to this share
+_KEPT, _OF_GAUSSIAN = 0.9, 0.62  # the share of misses that count, and their mean square if all are Gaussian
 _STILL = 0.9  # a column that stands still in this share of the steps, and otherwise jumps, is no output
 
 
 class Memory(NamedTuple):
     history: int = 1
-    slow: bool = False  # whether a few steps are too few: dead time, or noise that needs filtering
+    slow: bool = False  # whether a few steps are too few, or may be: dead time, or noise that needs filtering
     held: tuple[int, ...] = ()  # columns that change only now and then
 
 
@@ -47,13 +50,20 @@ def assess(steps: Steps, points: Tensor, earlier: Tensor) -> Memory:
     if (ages >= 3).sum() < _FEWEST or not moving.any() or (plain := errors(1, 3)).max() < _FAIR:
         return Memory()
     found = {2: errors(2, 3), 3: errors(3, 3)}
-    history = 3 if helps(found[2], found[3], _POOR / 4) else 2
-    if not helps(plain, best := torch.minimum(*found.values())):
-        history = LONGEST
-        if (ages >= history).sum() < 2 * _FEWEST or not helps(errors(1, history), errors(history, history)):
-            return Memory()
-    noisy = bool(best[plain > _FAIR].mean() > _CLEAN)
-    return Memory(history, noisy, tuple((~moving).nonzero()[:, 0].tolist()))
+    history, best = 3 if helps(found[2], found[3], _POOR / 4) else 2, torch.minimum(*found.values())
+    # Gentle actions hide dead time and drown in sensor noise, so what is left unexplained may be either.
+    gentle = (points - earlier[:, 0])[ages >= 3].square().mean().sqrt() < _GENTLE
+    slow = gentle & ((plain > _CLEAN) & (best > _EXACT * plain)).any()
+    history = history if helps(plain, best) else 1
+    if (ages >= LONGEST).sum() >= 2 * _FEWEST:
+        before, after = errors(history, LONGEST), errors(LONGEST, LONGEST)
+        slow |= ((before > _DROWNED) & (after < _DROWNED * before)).any()
+        if history > 1:  # dead time, however exact the readings
+            slow |= (after < _BETTER * before)[plain > _FAIR].any()
+        elif helps(before, after):
+            history = LONGEST
+    slow |= history > 1 and best[plain > _FAIR].mean() > _CLEAN
+    return Memory(history, bool(slow), tuple((~moving).nonzero()[:, 0].tolist()))
 
 
 def _left_out(inputs: Tensor, targets: Tensor) -> Tensor:
@@ -68,5 +78,7 @@ def _left_out(inputs: Tensor, targets: Tensor) -> Tensor:
             inverse = torch.linalg.inv(kernel + ridge * torch.eye(count).to(x))
             blocks = inverse.view(-1, _BLOCK, count // _BLOCK, _BLOCK).diagonal(dim1=0, dim2=2).movedim(2, 0)
             misses = torch.linalg.solve(blocks, (inverse @ y).unflatten(0, (-1, _BLOCK)))
-            found.append(misses.square().mean((0, 1)))
+            # The largest are left out: a few collisions are not hidden state, though the past may hint at them.
+            smallest = misses.flatten(0, 1).square().sort(0).values[: int(_KEPT * count)]
+            found.append(smallest.mean(0) / _OF_GAUSSIAN)
     return torch.stack(found).amin(0)

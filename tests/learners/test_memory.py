@@ -13,6 +13,7 @@ from experiments.envs import Columns
 from experiments.heater import Heater
 from rlloop import ReplayBuffer, train
 from rlloop.data.sampler import Uniform
+from rlloop.learners import memory
 
 COASTING = [*TINY, "env.id=toys:Coasting-v0", "steps=140"]
 
@@ -26,6 +27,8 @@ COASTING = [*TINY, "env.id=toys:Coasting-v0", "steps=140"]
         (lambda: Columns(gym.make("Pendulum-v1"), [0, 1]), 2, False, []),
         (lambda: Columns(gym.make("CartPole-v1"), [0, 2]), 2, False, []),
         (Heater, 16, True, [1]),
+        (lambda: Heater(noise=1.5), 16, True, [1]),
+        (lambda: Heater(noise=0), 16, True, [1]),
     ],
 )
 def test_the_warm_up_shows_how_much_memory_is_needed(make, history, linear, held):
@@ -34,8 +37,38 @@ def test_the_warm_up_shows_how_much_memory_is_needed(make, history, linear, held
     assert found == (history, linear, held) and config == rlloop.load("run").config
 
 
+def damping(obs):
+    return -0.8 * obs[1:2]
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize(
+    ("make", "policy", "history"),
+    [
+        (Heater, "experiments.heater.PI", 16),
+        (lambda: Heater(noise=0.5, delay=12), "experiments.heater.PI", 16),
+        (lambda: gym.make("Pendulum-v1"), f"{__name__}.damping", 1),
+        (lambda: Columns(gym.make("Pendulum-v1"), [0, 1]), f"{__name__}.damping", 2),
+    ],
+)
+def test_a_controllers_gentle_warm_up_shows_it_too(make, policy, history, seed):
+    settings = ("explore.warmup=200", "steps=200", "learn.every=200", "limits.high=[85]", f"seed={seed}")
+    assert learn(make, "run", *settings, f"explore.policy={policy}").config["model"]["history"] == history
+
+
+def test_a_mass_in_full_view_is_no_plant_for_bouncing_off_walls():
+    for seed in range(12):
+        rng, buffer, state, push = np.random.default_rng(seed), ReplayBuffer(200, 2, 1), np.zeros(2), np.zeros(1)
+        for _ in range(200):
+            push = 0.8 * push + 0.6 * rng.normal(size=1)
+            speed = state[1] + 0.02 * push.clip(-1, 1)[0] - 0.5 * (state[0] - state[0].clip(-1, 1))
+            buffer.add(state, push.clip(-1, 1), 0, state := np.array([state[0] + speed, speed]), False)
+        steps = next(Uniform(buffer, history=memory.LONGEST).pieces(200))
+        assert not memory.assess(steps, steps.actions, steps.past[..., 2:]).slow
+
+
 def test_a_users_own_history_stands():
-    assert learn("Coasting-v0", "run", "steps=140", "model.history=1").config["model"]["history"] == 1
+    assert learn("toys:Coasting-v0", "run", "steps=140", "model.history=1").config["model"]["history"] == 1
 
 
 @pytest.mark.filterwarnings("error")
@@ -55,7 +88,7 @@ def near_origin(obs, action, next_obs):
 
 def test_with_memory_it_stops_a_mass_whose_speed_is_hidden():
     settings = {"steps": 400, "value": "none", "planner.horizon": 10, "eval.episodes": 0, "reward": near_origin}
-    controller, env = rlloop.learn("Coasting-v0", settings), gym.make("Coasting-v0")
+    controller, env = rlloop.learn("toys:Coasting-v0", settings), gym.make("toys:Coasting-v0")
     obs = env.reset(seed=4)[0]
     for _ in range(25):
         obs = env.step(controller.act(obs))[0]
