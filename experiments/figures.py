@@ -1,4 +1,4 @@
-"""The manual's pictures: plots of the committed results, and the default run's film and diagnostics."""
+"""The manual's pictures: plots of the committed results, and what `rlloop.evaluate` draws of two short runs."""
 
 import shutil
 import subprocess
@@ -66,17 +66,29 @@ def control() -> None:
     page.savefig(IMAGES / "control.png", dpi=100)
 
 
-def default_run() -> None:
+def evaluated(settings: str, pictures: dict[str, str], *overrides: str) -> None:
+    """Trains, evaluates, and keeps the evaluation's `pictures` under their new names."""
     with scratch() as path:
-        train("env=pendulum steps=600", path)
-        subprocess.run([sys.executable, "-m", "rlloop.evaluate", f"run={path}", "seed=1004", "video=true"], check=True)
-        shutil.copy(path / "evaluation/video.gif", IMAGES / "swing_up.gif")
-        shutil.copy(path / "evaluation/diagnostics.png", IMAGES)
+        train(f"{settings} eval.episodes=0", path)
+        subprocess.run([sys.executable, "-m", "rlloop.evaluate", f"run={path}", "seed=1004", *overrides], check=True)
+        for name, kept in pictures.items():
+            shutil.copy(path / "evaluation" / name, IMAGES / kept)
+
+
+def default_run() -> None:
+    evaluated(
+        "env=pendulum steps=600", {"video.gif": "swing_up.gif", "diagnostics.png": "diagnostics.png"}, "video=true"
+    )
+
+
+def imagined() -> None:
+    evaluated("env=gym env.id=Pendulum-v1 env.pixels=32 steps=3000", {"imagined.png": "imagined.png"}, "episodes=1")
 
 
 if __name__ == "__main__":
     IMAGES.mkdir(exist_ok=True)
     default_run()
+    imagined()
     beside_sac()
     ablation()
     control()
