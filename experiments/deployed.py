@@ -5,6 +5,7 @@ start-up and latency are measured too, on an idle machine.
 """
 
 import argparse
+import compileall
 import ctypes
 import json
 import subprocess
@@ -81,6 +82,7 @@ def judged(act: Act, env: FlatEnv, size: int, most: float) -> dict[str, float]:
 
 def costs(run: Path, root: Path, acts: dict[str, Act], obs: np.ndarray) -> dict[str, Any]:
     subprocess.run([*FAST, "controller.c", "examples/example.c", "-lm", "-o", "example"], cwd=root / "c", check=True)
+    compileall.compile_dir(Path(rlloop.__file__).parent, quiet=1)  # as pip does, and has done for torch
     first = f"import rlloop; c = rlloop.load({str(run)!r}); c.act(c.observation_space.sample())"
     commands = {
         "import torch": [sys.executable, "-c", "import torch"],

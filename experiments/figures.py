@@ -16,7 +16,6 @@ PUBLISHED = {
     "half_cheetah": {"FlashSAC": 9815, "SAC": 6156},
     "untuned_hopper": {"SimbaV2": 3386, "SAC": 1103},
     "walker": {"SimbaV2": 4488, "SAC": 690},
-    "ant": {"SimbaV2": 3942, "SAC": 747},
 }
 
 
@@ -51,9 +50,8 @@ def ablation() -> None:
 
 
 def control() -> None:
-    page = Figure((9, 5), layout="constrained")
-    for place, (suite, published) in zip(range(1, 6), PUBLISHED.items(), strict=True):
-        axes = page.add_subplot(2, 3, place)
+    page = Figure((10, 2.8), layout="constrained")
+    for axes, (suite, published) in zip(page.subplots(1, len(PUBLISHED)), PUBLISHED.items(), strict=True):
         for row in (rows := read(suite)):
             steps, _, returns = np.array(row["curve"]).T
             axes.plot(steps / 1000, returns, ".-", color="C0", alpha=0.7, linewidth=1)

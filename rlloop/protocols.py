@@ -175,9 +175,9 @@ class Planner(Protocol):
 
 class WholeSearch(Protocol):
     def __call__(
-        self, z: Tensor, plan: Tensor, proposals: Tensor | None, rng: Generator, optimism: float
+        self, z: Tensor, plan: Tensor, proposals: Tensor | None, rng: Generator, optimism: float, seconds: float
     ) -> tuple[Tensor, Tensor, dict[str, Tensor], Tensor]:
-        """A planner and its objective in one: what the planner gives, and then its best candidate[B,1,H,A]."""
+        """A planner and its objective in one, within `seconds`: what a planner gives, and its best plan[B,1,H,A]."""
 
 
 class Accelerator(Protocol):

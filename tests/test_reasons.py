@@ -27,7 +27,8 @@ class Noisy(toys.Point):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    settings = ["steps=600", "value=none", "learn.every=50", "model.updates=2", "planner.horizon=6"]
+    """Mostly random steps: left to itself the agent holds one action, and intervals are for data like the data."""
+    settings = "steps=1520 explore.warmup=1500 value=none learn.every=100 model.updates=2 planner.horizon=6".split()
     return learn(lambda: gym.wrappers.TimeLimit(Noisy(), 50), tmp_path_factory.mktemp("run"), *settings).run_dir
 
 

@@ -1,5 +1,7 @@
 """What the planner searches over: whole actions, offsets to the prior's, or moves."""
 
+import math
+
 import torch
 from torch import Generator, Tensor
 
@@ -59,7 +61,7 @@ class Search:
             return scores.addcmul(apart.square().mean((2, 3)), value.scale, value=-TIE)
 
         if self._twin and (len(z) == 1 or torch.get_num_threads() == 1):  # it has one thread
-            point, plan, stats, best = self._twin(z, plan, known, rng, optimism)
+            point, plan, stats, best = self._twin(z, plan, known, rng, optimism, watch.left if watch else math.inf)
             if watch:
                 watch.best, watch.chosen = best, point
         else:

@@ -21,6 +21,10 @@ class Watch:
         self.score = torch.empty(0)  # [B]
         self.chosen: Tensor | None = None  # [B,A], likewise
 
+    @property
+    def left(self) -> float:
+        return self._deadline - time.perf_counter()
+
     def following(self, objective: Score) -> Score:
         """The first batch of candidates is always scored, and each later one if it should end in time."""
         self._last = time.perf_counter()

@@ -98,8 +98,8 @@ def build(
         sight.keep_to_vectors(encoder, goal, limits)
     options: list[Accelerator] = [*accelerators, Reference()]
     deadline = config.planner.deadline_ms
-    functions = goal.has_functions or any(x is not None for x in (limits, rate, deadline))
-    accelerator = next(option for option in options if option.supports(model, planner, functions))
+    functions = goal.has_functions or any(x is not None for x in (limits, rate))
+    accelerator = next(option for option in options if option.supports(model, planner, functions or bool(deadline)))
     value = None
     if ensemble is not None:
         ensemble.net = accelerator.network(ensemble.net)

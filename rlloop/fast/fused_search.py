@@ -1,5 +1,9 @@
 """The fused CPU search's torch face."""
 
+import math
+import statistics
+import time
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -14,6 +18,7 @@ from rlloop.models.ensemble import Ensemble
 from rlloop.models.value import Value
 from rlloop.planners import CEM
 
+_SPENT = 0.8  # of the time left, since the action must still be decoded, and a machine's speed wanders
 _NO_VALUE = (
     np.zeros(0, np.float32),
     np.zeros(1, np.int64),
@@ -48,26 +53,44 @@ class FusedCEM:
             [goal.discount, goal.terminal_reward, goal.steps_forfeited * (goal.forfeit is not None)], np.float32
         )
         self._fixed = (rollout.model, rollout.prior, critics, (*numbers, model.reward_scale.view(1).numpy()))
-        self._settings: dict[int, tuple] = {}
+        self._settings: dict[tuple[int, int], tuple] = {}
+        self._shortest = horizon if value is None else 1  # only a value can stand for the steps left out
+        self._paces: deque[float] = deque(maxlen=5)  # recent seconds for one env's step of one round
 
     def __call__(
-        self, z: Tensor, plan: Tensor, proposals: Tensor | None, rng: Generator, optimism: float
+        self, z: Tensor, plan: Tensor, proposals: Tensor | None, rng: Generator, optimism: float, seconds: float
     ) -> tuple[Tensor, Tensor, dict[str, Tensor], Tensor]:
         """What the planner gives, and then its best candidate[B,1,H,A]."""
-        batch, length = len(z), plan[0].numel()
-        others = np.empty((batch, 0, length), np.float32) if proposals is None else _array(proposals, batch, -1, length)
-        start, luck = (_array(z, batch, -1), _array(plan, batch, -1), others), self._luck(z, length, rng)
-        mean, best, score, std = cem(*self._fixed, self._settings_beside(plan, proposals), start, luck, float(optimism))
+        began, batch, whole = time.perf_counter(), len(z), _array(plan, len(z), -1)
+        rounds, horizon = self._affordable(seconds / batch)
+        length = whole.shape[1] // self._horizon * horizon
+        others = np.empty((batch, 0, length), np.float32)
+        if proposals is not None:
+            others = _array(proposals[:, :, :horizon], batch, -1, length)
+        start = (_array(z, batch, -1), np.ascontiguousarray(whole[:, :length]), others)
+        settings, luck = self._settings_beside(plan, proposals, horizon), self._luck(z, rounds, horizon, rng)
+        mean, best, score, std = cem(*self._fixed, settings, start, luck, float(optimism))
+        if horizon < self._horizon:
+            mean, best = (np.concatenate([head, whole[:, length:]], 1) for head in (mean, best))
+        self._paces.append((time.perf_counter() - began) / (batch * rounds * horizon))
         mean, stats = mean.reshape(plan.shape), {"best_return": torch.from_numpy(score), "std": torch.from_numpy(std)}
         point, shifted = mean[:, 0, 0].clip(-1, 1), np.concatenate([mean[:, :, 1:], mean[:, :, -1:]], 2)
         return torch.from_numpy(point), torch.from_numpy(shifted), stats, torch.from_numpy(best.reshape(plan.shape))
 
-    def _luck(self, z: Tensor, length: int, rng: Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _affordable(self, seconds: float) -> tuple[int, int]:
+        """The rounds and the horizon that should fit. The kernel cannot read a clock, so recent calls are the guide."""
+        if seconds == math.inf:
+            return self._planner._iterations, self._horizon
+        steps = int(_SPENT * seconds / statistics.median(self._paces)) if self._paces else self._horizon
+        rounds = min(max(steps // self._horizon, 1), self._planner._iterations)
+        return rounds, min(max(steps, self._shortest), self._horizon)
+
+    def _luck(self, z: Tensor, rounds: int, horizon: int, rng: Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         planner, imagination, (batch, size) = self._planner, self._imagination, z.shape
-        rounds, count, noisy = planner._iterations, planner._population, imagination.sample_noise
-        draws = _array(planner._noise.draw(batch, rounds * count, rng), batch, -1, length)
-        ties = np.zeros((rounds if imagination.actions.groups else 0, batch, count, length), np.float32)
-        horizon, particles = (self._horizon, imagination.particles) if noisy else (0, 1)
+        count, noisy = planner._population, imagination.sample_noise
+        draws = _array(planner._noise.draw(batch, rounds * count, rng)[:, :, :horizon], batch, rounds * count, -1)
+        ties = np.zeros((rounds if imagination.actions.groups else 0, batch, count, draws.shape[2]), np.float32)
+        horizon, particles = (horizon, imagination.particles) if noisy else (0, 1)
         noise = np.empty((rounds, horizon, self._members, batch, particles, size), np.float32)
         for i in range(rounds):
             if len(ties):
@@ -76,13 +99,13 @@ class FusedCEM:
                 torch.from_numpy(noise[i]).normal_(generator=rng)
         return draws, ties, noise
 
-    def _settings_beside(self, plan: Tensor, proposals: Tensor | None) -> tuple[Any, ...]:
-        planner, count = self._planner, 0 if proposals is None else proposals.shape[1]
-        if count not in self._settings:
+    def _settings_beside(self, plan: Tensor, proposals: Tensor | None, horizon: int) -> tuple[Any, ...]:
+        planner, key = self._planner, (0 if proposals is None else proposals.shape[1], horizon)
+        if key not in self._settings:
             tables = (_array(x, -1) for x in (planner._weights, planner._ladder.beside(plan, proposals)))
             numbers = np.array([planner._momentum, planner._min_std], np.float32)
-            self._settings[count] = (*tables, *numbers, self._members, self._horizon, self._offsets, np.float32(TIE))
-        return self._settings[count]
+            self._settings[key] = (*tables, *numbers, self._members, horizon, self._offsets, np.float32(TIE))
+        return self._settings[key]
 
 
 def _array(tensor: Tensor, *shape: int) -> np.ndarray:

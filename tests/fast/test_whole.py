@@ -1,5 +1,7 @@
 """Whole searches and whole gradient steps, against the reference."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from rlloop import ReplayBuffer
 from rlloop.acting.agent import Situation
 from rlloop.assembly.build import build_learners
 from rlloop.data.sampler import Uniform
+from rlloop.fast import fused_search
 
 VARIANTS = [
     "value=none",
@@ -41,6 +44,30 @@ def test_the_fused_search_equals_the_reference(seed, monkeypatch):
         compared = ([x[clear] for x in (d.action, d.plan, d.carry, d.stats["std"])] for d in (got, last))
         torch.testing.assert_close(*compared, rtol=1e-3, atol=1e-3)
         tied.clear()
+
+
+@pytest.mark.parametrize("space", ACTION_SPACES[:4], ids=str)
+@pytest.mark.parametrize(
+    ("variant", "deadline", "work"),
+    [(0, 4, (1, 4)), (1, 4, (1, 3)), (3, 4, (1, 3)), (1, 0.1, (1, 1)), (1, 11, (2, 4)), (3, 900, (3, 4))],
+)
+def test_the_fused_search_does_what_fits_in_its_deadline(space, variant, deadline, work, monkeypatch):
+    """By a clock that moves a second for each step of each round. With no value, the horizon stays whole."""
+    done, kernel = [], fused_search.cem
+
+    def counted(model, prior, value, goal, planner, start, luck, optimism):
+        done.append((luck[0].shape[1] // 16, planner[5]))
+        return kernel(model, prior, value, goal, planner, start, luck, optimism)
+
+    overrides = [*VARIANTS[variant].split(), "planner.iterations=3", f"planner.deadline_ms={1000 * deadline}"]
+    agent = scramble(make_parts(*overrides, backend="fused", action_space=space)).agent
+    monkeypatch.setattr(fused_search, "cem", counted)
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(rounds * steps for rounds, steps in done))
+    last = agent.start(1)
+    for step in range(3):
+        last = agent.act(now := Situation(np.ones((1, 3), np.float32), np.array([step == 0]), last), step)
+    assert done == [(1, 4), work, work] and last.plan.shape == agent.start(1).plan.shape
+    assert agent.foresee(now, last)[0].actions.isfinite().all()
 
 
 def test_the_fused_search_ranks_a_return_that_is_not_finite_last():
