@@ -83,10 +83,11 @@ def judged(act: Act, env: FlatEnv, size: int, most: float) -> dict[str, float]:
 def costs(run: Path, root: Path, acts: dict[str, Act], obs: np.ndarray) -> dict[str, Any]:
     subprocess.run([*FAST, "controller.c", "examples/example.c", "-lm", "-o", "example"], cwd=root / "c", check=True)
     compileall.compile_dir(Path(rlloop.__file__).parent, quiet=1)  # as pip does, and has done for torch
-    first = f"import rlloop; c = rlloop.load({str(run)!r}); c.act(c.observation_space.sample())"
+    first = "import sys, rlloop; c = rlloop.load(sys.argv[1], overrides=sys.argv[2:]); c.act(c.observation_space.low)"
     commands = {
         "import torch": [sys.executable, "-c", "import torch"],
-        "python": [sys.executable, "-c", first],
+        "python": [sys.executable, "-c", first, run],
+        "python, backend=torch": [sys.executable, "-c", first, run, "backend=torch"],
         "onnx": [sys.executable, root / "onnx/examples/example.py"],
         "c": [root / "c/example"],
     }

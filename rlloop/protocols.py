@@ -175,7 +175,7 @@ class Planner(Protocol):
 
 class WholeSearch(Protocol):
     def __call__(
-        self, z: Tensor, plan: Tensor, proposals: Tensor | None, rng: Generator, optimism: float, seconds: float
+        self, z: Tensor, plan: Tensor, rng: Generator, optimism: float, seconds: float
     ) -> tuple[Tensor, Tensor, dict[str, Tensor], Tensor]:
         """A planner and its objective in one, within `seconds`: what a planner gives, and its best plan[B,1,H,A]."""
 
@@ -198,7 +198,9 @@ class Accelerator(Protocol):
 
     def rollout(self, model: Any, actions: Any, value: Any) -> Rollout: ...
 
-    def search(self, planner: Planner, imagination: Any, value: Any, horizon: int, offsets: bool) -> WholeSearch | None:
+    def search(
+        self, planner: Planner, imagination: Any, value: Any, horizon: int, proposals: int, offsets: bool
+    ) -> WholeSearch | None:
         """Asked only where the goal has nothing of the user's."""
         return None
 

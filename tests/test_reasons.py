@@ -28,7 +28,14 @@ class Noisy(toys.Point):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """Mostly random steps: left to itself the agent holds one action, and intervals are for data like the data."""
-    settings = "steps=1520 explore.warmup=1500 value=none learn.every=100 model.updates=2 planner.horizon=6".split()
+    settings = [
+        "steps=1520",
+        "explore.warmup=1500",
+        "value=none",
+        "learn.every=100",
+        "model.updates=2",
+        "planner.horizon=6",
+    ]
     return learn(lambda: gym.wrappers.TimeLimit(Noisy(), 50), tmp_path_factory.mktemp("run"), *settings).run_dir
 
 

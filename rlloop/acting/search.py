@@ -46,6 +46,18 @@ class Search:
         value = self.value
         if not self.horizon and value is not None:
             return value.choose(z, rng, optimism), plan, {}
+        if self._twin and (len(z) == 1 or torch.get_num_threads() == 1):  # it has one thread
+            point, plan, stats, best = self._twin(z, plan, rng, optimism, watch.left if watch else math.inf)
+            if watch:
+                watch.best, watch.chosen = best, point
+        else:
+            point, plan, stats = self._search(z, previous, plan, rng, optimism, watch)
+        return value.act(z) + point if value is not None and self.offsets else point, plan, stats
+
+    def _search(
+        self, z: Tensor, previous: Tensor, plan: Tensor, rng: Generator, optimism: float, watch: Watch | None
+    ) -> Found:
+        value = self.value
         known: Tensor | None = z.new_zeros(len(z), 1, 1 if self.knots else self.horizon, self._columns)
         if self.knots:  # each search starts from holding still, since the last one's knots have passed
             plan = self.planner.init(len(z))
@@ -60,15 +72,10 @@ class Search:
             apart = candidates if self.offsets else candidates - known[:, :1]
             return scores.addcmul(apart.square().mean((2, 3)), value.scale, value=-TIE)
 
-        if self._twin and (len(z) == 1 or torch.get_num_threads() == 1):  # it has one thread
-            point, plan, stats, best = self._twin(z, plan, known, rng, optimism, watch.left if watch else math.inf)
-            if watch:
-                watch.best, watch.chosen = best, point
-        else:
-            point, plan, stats = self._run(objective, plan, rng, known, watch)
+        point, plan, stats = self._run(objective, plan, rng, known, watch)
         if self.knots:
             point = self.knots.spread(point[:, None, None], self._start(previous))[:, 0, 0]
-        return value.act(z) + point if value is not None and self.offsets else point, plan, stats
+        return point, plan, stats
 
     def unroll(self, z: Tensor, previous: Tensor, candidates: Tensor, rng: Generator | None) -> Trajectories:
         """candidates[B,N,*,*], as the planner sees them."""

@@ -118,8 +118,9 @@ def build(
     if goal.termination is not None and goal.terminal_reward <= 0:  # an end that pays is a goal, not a danger
         objective.breaches.append(imagination.stranded)
     horizon, plain = config.planner.horizon, not (functions or knots or goal.move_cost is not None)
-    twin = accelerator.search(planner, imagination, value, horizon, offsets) if plain and horizon else None
-    search = (horizon, config.value.proposals if value else 0, offsets, knots, rate, twin)
+    settled = (horizon, config.value.proposals if value else 0, offsets)
+    twin = accelerator.search(planner, imagination, value, *settled) if plain and horizon else None
+    search = (*settled, knots, rate, twin)
     agent = Agent(Search(imagination, objective, value, planner, *search), accelerator, deadline and deadline / 1e3)
     outlook = Outlook(ensemble) if ensemble else None
     return Parts(config, observation_space, actions, agent, ensemble, value, accelerator, outlook)

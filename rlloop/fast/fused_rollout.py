@@ -41,7 +41,10 @@ class FusedRollout:
         if value is not None:
             self.prior = (value.prior.params.numpy(), np.array(value.prior.sizes, np.int64))
 
-    def __call__(self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_prior: bool) -> Trajectories:
+    def __call__(
+        self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_prior: bool, first_only: bool = False
+    ) -> Trajectories:
+        """With `first_only`, of one member, on one thread."""
         batch, count, horizon, n_action = actions.shape
         n_state, particles = z.shape[1], 1 if noise is None else noise.shape[3]
         # The kernel checks no bounds, and a user's planner chooses these shapes.
@@ -58,7 +61,11 @@ class FusedRollout:
             _NO_NOISE if noise is None else _array(noise),
             out,
         )
-        self._run(*arguments)
+        if first_only:
+            unroll(self.model, *arguments, 0, self._members)
+            out = out[:1]
+        else:
+            self._run(*arguments)
         view = out[..., :rows].reshape(*out.shape[:3], batch, particles, count).transpose(1, 0, 3, 4, 5, 2)
         steps = view[:-1]
         columns = (view[..., :n_state], steps[..., n_state:-3], steps[..., -3], steps[..., -2], steps[..., -1])

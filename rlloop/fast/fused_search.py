@@ -15,10 +15,11 @@ from rlloop.fast.kernels.search import cem
 from rlloop.imagine.imagination import Imagination
 from rlloop.imagine.objective import TIE
 from rlloop.models.ensemble import Ensemble
-from rlloop.models.value import Value
+from rlloop.models.value import Value, pushes
 from rlloop.planners import CEM
 
-_SPENT = 0.8  # of the time left, since the action must still be decoded, and a machine's speed wanders
+_AFTER = 2e-4  # seconds that the rest of a decision takes
+_SPENT = 0.8  # of the time left, since a machine's speed wanders
 _NO_VALUE = (
     np.zeros(0, np.float32),
     np.zeros(1, np.int64),
@@ -33,12 +34,12 @@ class FusedCEM:
     """CEM on the built-in objective. It draws the same random numbers as the reference, in the same order."""
 
     def __init__(
-        self, planner: CEM, imagination: Imagination, value: Value | None, horizon: int, offsets: bool
+        self, planner: CEM, imagination: Imagination, value: Value | None, horizon: int, proposals: int, offsets: bool
     ) -> None:
         rollout, model, goal = imagination.rollout, imagination.model, imagination.goal
         assert isinstance(rollout, FusedRollout) and isinstance(model, Ensemble)
         self._planner, self._imagination, self._members, self._horizon = planner, imagination, model.members, horizon
-        self._offsets, critics = offsets, _NO_VALUE
+        self._rollout, self._proposals, self._offsets, critics = rollout, proposals, offsets, _NO_VALUE
         if value is not None:
             net, units = value.critics, value.tensors()["units"].numpy()
             critics = (
@@ -53,22 +54,22 @@ class FusedCEM:
             [goal.discount, goal.terminal_reward, goal.steps_forfeited * (goal.forfeit is not None)], np.float32
         )
         self._fixed = (rollout.model, rollout.prior, critics, (*numbers, model.reward_scale.view(1).numpy()))
-        self._settings: dict[tuple[int, int], tuple] = {}
+        self._settings: dict[int, tuple] = {}
         self._shortest = horizon if value is None else 1  # only a value can stand for the steps left out
         self._paces: deque[float] = deque(maxlen=5)  # recent seconds for one env's step of one round
 
     def __call__(
-        self, z: Tensor, plan: Tensor, proposals: Tensor | None, rng: Generator, optimism: float, seconds: float
+        self, z: Tensor, plan: Tensor, rng: Generator, optimism: float, seconds: float
     ) -> tuple[Tensor, Tensor, dict[str, Tensor], Tensor]:
         """What the planner gives, and then its best candidate[B,1,H,A]."""
         began, batch, whole = time.perf_counter(), len(z), _array(plan, len(z), -1)
-        rounds, horizon = self._affordable(seconds / batch)
+        rounds, horizon = self._affordable((seconds - _AFTER) / batch)
         length = whole.shape[1] // self._horizon * horizon
-        others = np.empty((batch, 0, length), np.float32)
-        if proposals is not None:
-            others = _array(proposals[:, :, :horizon], batch, -1, length)
-        start = (_array(z, batch, -1), np.ascontiguousarray(whole[:, :length]), others)
-        settings, luck = self._settings_beside(plan, proposals, horizon), self._luck(z, rounds, horizon, rng)
+        known = np.zeros((batch, int(self._offsets), length), np.float32)
+        if self._proposals and not self._offsets:
+            known = self._proposed(z, horizon, rng)
+        start = (_array(z, batch, -1), np.ascontiguousarray(whole[:, :length]), known)
+        settings, luck = self._settings_beside(plan, known, horizon), self._luck(z, rounds, horizon, rng)
         mean, best, score, std = cem(*self._fixed, settings, start, luck, float(optimism))
         if horizon < self._horizon:
             mean, best = (np.concatenate([head, whole[:, length:]], 1) for head in (mean, best))
@@ -85,6 +86,16 @@ class FusedCEM:
         rounds = min(max(steps // self._horizon, 1), self._planner._iterations)
         return rounds, min(max(steps, self._shortest), self._horizon)
 
+    def _proposed(self, z: Tensor, horizon: int, rng: Generator) -> np.ndarray:
+        """[B,K,H*A]: the reference's proposals, without the members whose rollouts it throws away."""
+        imagination, batch, count = self._imagination, len(z), self._proposals
+        offsets = torch.from_numpy(np.zeros((batch, count, horizon, imagination.actions.size), np.float32))
+        offsets[:, 1:, 0] = pushes((batch, count - 1, offsets.shape[3]), rng, z.device)
+        offsets, noise = imagination.actions.break_ties(offsets, rng), imagination.noise(z, horizon, rng)
+        actions = self._rollout(z, offsets, noise, True, first_only=True).actions.numpy()[:, 0, :, 0]
+        proposals = np.where(np.isnan(actions), 0, actions).transpose(1, 2, 0, 3)
+        return np.ascontiguousarray(proposals).reshape(batch, count, -1)
+
     def _luck(self, z: Tensor, rounds: int, horizon: int, rng: Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         planner, imagination, (batch, size) = self._planner, self._imagination, z.shape
         count, noisy = planner._population, imagination.sample_noise
@@ -99,13 +110,13 @@ class FusedCEM:
                 torch.from_numpy(noise[i]).normal_(generator=rng)
         return draws, ties, noise
 
-    def _settings_beside(self, plan: Tensor, proposals: Tensor | None, horizon: int) -> tuple[Any, ...]:
-        planner, key = self._planner, (0 if proposals is None else proposals.shape[1], horizon)
-        if key not in self._settings:
-            tables = (_array(x, -1) for x in (planner._weights, planner._ladder.beside(plan, proposals)))
+    def _settings_beside(self, plan: Tensor, known: np.ndarray, horizon: int) -> tuple[Any, ...]:
+        if horizon not in self._settings:
+            planner = self._planner
+            tables = (_array(x, -1) for x in (planner._weights, planner._ladder.beside(plan, torch.from_numpy(known))))
             numbers = np.array([planner._momentum, planner._min_std], np.float32)
-            self._settings[key] = (*tables, *numbers, self._members, horizon, self._offsets, np.float32(TIE))
-        return self._settings[key]
+            self._settings[horizon] = (*tables, *numbers, self._members, horizon, self._offsets, np.float32(TIE))
+        return self._settings[horizon]
 
 
 def _array(tensor: Tensor, *shape: int) -> np.ndarray:

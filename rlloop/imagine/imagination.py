@@ -23,6 +23,11 @@ class Imagination:
     particles: int = 1
     sample_noise: bool = False
 
+    def noise(self, z: Tensor, horizon: int, rng: Generator) -> Tensor | None:
+        """[H,E,B,P,Z]. One draw serves all candidates, so luck cancels out of their ranking."""
+        shape = (horizon, self.model.members, z.shape[0], self.particles, z.shape[1])
+        return torch.randn(shape, generator=rng, dtype=z.dtype, device=z.device) if self.sample_noise else None
+
     def unroll(
         self,
         z: Tensor,
@@ -37,11 +42,7 @@ class Imagination:
         """
         noise = None
         if rng is not None:
-            actions = self.actions.break_ties(actions, rng)
-            if self.sample_noise:
-                # One draw serves all N candidates, so luck cancels out of their ranking.
-                shape = (actions.shape[2], self.model.members, z.shape[0], self.particles, z.shape[1])
-                noise = torch.randn(shape, generator=rng, dtype=z.dtype, device=z.device)
+            actions, noise = self.actions.break_ties(actions, rng), self.noise(z, actions.shape[2], rng)
         paths = (self.reference if actions.requires_grad else self.rollout)(z, actions, noise, follow_prior)
         if self.goal.has_functions:
             paths = self.goal.imagined(paths, self.model.decode(paths.states), self.actions.decode(paths.actions))
