@@ -110,7 +110,7 @@ def test_a_reset_clears_one_envs_warm_start(run, planner):
     agent = rlloop.load(run, overrides=[f"planner={planner}", "planner.horizon=1"])._agent
     obs, fresh = np.stack([START, -START]) / 8, agent.start(2)
     warm = fresh
-    for seed in range(2, 30):  # until no single search is likely to beat it
+    for seed in range(2, 200):  # until no single search is likely to beat it
         warm = agent.act(Situation(obs, np.zeros(2, bool), warm), seed)
     mixed, cold, kept = (
         agent.act(Situation(obs, np.array(first), plan), 1).plan

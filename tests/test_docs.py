@@ -33,7 +33,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             exec(code, namespace)
         else:
             for _, _, module, *arguments in map(shlex.split, code.splitlines()):
-                call(importlib.import_module(module), *arguments)
+                is_package = hasattr(importlib.import_module(module), "__path__")
+                call(importlib.import_module(f"{module}.__main__" if is_package else module), *arguments)
 
 
 def test_the_reference_lists_every_key_with_its_default():

@@ -17,8 +17,9 @@ class Events:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # slow, and a controller needs none of it
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        self._event = Event
-        self.path = folder / PATTERN.replace("*", f"{int(time.time())}.rlloop.{os.getpid()}.{time.time_ns()}")
+        self._event, now = Event, time.time_ns()
+        # TensorBoard reads files in the order of their names, so the whole time comes before the process.
+        self.path = folder / PATTERN.replace("*", f"{now // 10**9}.rlloop.{now}.{os.getpid()}")
         with writing(self.path):
             self._file = self.path.open("xb")
         self._records = RecordWriter(self._file)

@@ -52,6 +52,9 @@ class Delayed:
 
     members, history = 1, 2
 
+    def see(self, obs):
+        return obs
+
     def initial(self, batch):
         return torch.zeros(batch, 1)
 

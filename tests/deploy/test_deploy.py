@@ -120,7 +120,8 @@ def test_the_folder_explains_itself(exports):
     root = exports[0]
     for kind in ("c", "onnx"):
         page = (root / kind / "README.md").read_text()
-        assert "every 10 seconds" in page and 'obs[1] {"name": "SP"' in page and '"OP", "bounds": [0.0, 100.0]' in page
+        assert "every 10 seconds" in page and 'obs[1] {"name": "SP"' in page
+        assert '"OP", "at": 0, "bounds": [0.0, 100.0]' in page
     subprocess.run([*STRICT, root / "c/controller.c", root / "c/examples/example.c", "-lm"], check=True)
     assert len(subprocess.check_output(["./a.out"]).split()) == 3
     exec((root / "onnx/examples/example.py").read_text(), {"__file__": root / "onnx/examples/example.py"})

@@ -1,7 +1,9 @@
 import errno
+import itertools
 import os
 import pickle
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import rlloop
 from rlloop import train
 from rlloop.run import checkpoint, folder, logs
+from rlloop.run.events import Events
 
 
 def logged(run, name="model/loss"):
@@ -61,6 +64,16 @@ def test_nothing_is_lost_however_it_stops(stop, code, saved):
     call(train, "resume=parts")
     call(train, *settings, "hydra.run.dir=whole")
     assert training_state("whole") == training_state("parts") and logged("whole") == logged("parts")
+
+
+def test_tensorboard_reads_a_resume_last_whatever_its_process_number(monkeypatch):
+    monkeypatch.setattr(time, "time_ns", itertools.count(17 * 10**17).__next__)
+    names = []
+    for process in (9999, 10_000, 7):
+        monkeypatch.setattr(os, "getpid", lambda process=process: process)
+        (events := Events(Path())).close()
+        names.append(events.path.name)
+    assert names == sorted(names)
 
 
 def test_an_evaluation_that_was_interrupted_is_made_again(monkeypatch):
