@@ -21,11 +21,11 @@ def read_published(path: Path, envs: Iterable[str]) -> Published:
     text = read_columns(path, ("task", "method", "score"))
     scores = cells.numbers({"score": text["score"]})["score"]
     for row in np.flatnonzero(~np.isfinite(scores)).tolist():
-        raise UserError(f"{path.name} has {text['score'][row]!r} as the score in row {row + 1} under the header")
-    rows = sorted(zip(text["task"], text["method"], scores.tolist(), strict=True), key=lambda row: -row[2])
-    found = {
-        env: [(method or "", score) for task, method, score in rows if _key(task or "") == _key(env)] for env in envs
-    }
+        cell = repr(text["score"][row]) if text["score"][row] else "an empty cell"
+        raise UserError(f"{path.name} has {cell} as the score in row {row + 1} under the header")
+    tasks, methods = ([(cell or "").strip() for cell in text[name]] for name in ("task", "method"))
+    rows = sorted(zip(tasks, methods, scores.tolist(), strict=True), key=lambda row: -row[2])
+    found = {env: [(method, score) for task, method, score in rows if _key(task) == _key(env)] for env in envs}
     if missing := sorted(env for env, own in found.items() if not own):
         warnings.warn(f"{path.name} has no task for {', '.join(missing)}", stacklevel=1)
     return found
@@ -33,4 +33,4 @@ def read_published(path: Path, envs: Iterable[str]) -> Published:
 
 def _key(name: str) -> str:
     """Without an id's module, namespace and version."""
-    return re.sub(r"^.*[:/]|-v\d+$", "", name.strip().casefold()).replace("_", "-")
+    return re.sub(r"^.*[:/]|-v\d+$", "", name.casefold()).replace("_", "-")

@@ -79,7 +79,7 @@ def test_the_report_groups_by_what_differs_and_lists_the_rest(capsys):
 
 def test_a_report_across_envs_with_published_scores_another_metric_and_names_as_text():
     call(train, *SWEEP, "env.id=toys:Point-v0,toys:Cliff-v0", "seed=0,1")
-    Path("peers.csv").write_text("Peers\nTask;Method;Score\npoint;=1+1;-2,5\nPOINT-v3;slow;-9\n")
+    Path("peers.csv").write_text("Peers\nTask;Method;Score\npoint; =1+1 ;-2,5\nPOINT-v3;slow;-9\n")
     with pytest.warns(UserWarning, match="no task for toys:Cliff-v0"):
         call(report, "sweep", "--metric=eval/length", "--published=peers.csv")
     cliff, point, mean, _ = csv.DictReader(Path("sweep/report.csv").read_text("utf-8-sig").splitlines())
