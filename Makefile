@@ -6,7 +6,9 @@ BIN := .venv/bin
 run: .venv/.core
 	$(BIN)/python -m rlloop.train $(ARGS)
 
+# Tests start many processes, and where Python may not write bytecode, each would compile the package again.
 test: install
+	$(BIN)/python -m compileall -q rlloop
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 install: .venv/.dev
