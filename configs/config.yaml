@@ -81,6 +81,7 @@ value:
   horizon: auto
   candidates: 4
   imagined: auto
+  nudge: auto
   imitation: auto
   restraint: auto
   real_weight: 0.1

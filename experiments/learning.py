@@ -55,12 +55,27 @@ TUNING = (
     "reacher-hard",
     "acrobot-swingup",
 )
+HELD_OUT = (  # never tune on these
+    "cartpole-balance",
+    "cartpole-balance_sparse",
+    "ball_in_cup-catch",
+    "finger-turn_easy",
+    "finger-turn_hard",
+    "fish-swim",
+    "hopper-hop",
+    "quadruped-run",
+    "reacher-easy",
+    "walker-run",
+    "walker-stand",
+)
+SEEN = ("cartpole-swingup", "walker-walk")  # their presets were tuned, and the recipe grew out of those
 SMALL_RENDER = "{height:84,width:84,camera_id:0,render_flag_overrides:{shadow:false,reflection:false}}"
 UNTUNED = {  # the env, its steps, seeds and episodes, and any overrides
     "half_cheetah": ("HalfCheetah-v5", 100_000, 3, 10, ""),
     "untuned_hopper": ("Hopper-v5", 100_000, 2, 10, ""),
     "walker": ("Walker2d-v5", 100_000, 2, 10, ""),
     "ant": ("Ant-v5", 100_000, 2, 10, ""),
+    "humanoid": ("Humanoid-v5", 100_000, 1, 10, ""),
     "swimmer": ("Swimmer-v5", 100_000, 1, 10, ""),
     "parking": ("highway_env:parking-v0", 100_000, 1, 20, ""),
     "untuned_mountain_car": ("MountainCarContinuous-v0", 10_000, 3, 10, ""),
@@ -117,7 +132,14 @@ SUITES = {
         name: {env: Trial(f"env=gym env.id={env}{more}", quarters(steps), seeds, episodes)}
         for name, (env, steps, seeds, episodes, more) in UNTUNED.items()
     },
-    "tuning": {task: Trial(control(task), quarters(100_000), 1, 10) for task in TUNING},
+    **{
+        name: {task: Trial(control(task), quarters(100_000), 1, 10) for task in tasks}
+        for name, tasks in {"tuning": TUNING, "seen": SEEN, "held_out": HELD_OUT}.items()
+    },
+    "prior_alone": {
+        task: Trial(f"{control(task)} planner.horizon=0", quarters(100_000), 1, 10)
+        for task in ("cheetah-run", "hopper-stand", "reacher-hard")
+    },
     "offline": {"pendulum": Trial("env=pendulum dataset=LOG", (0,), 5)},
 }
 

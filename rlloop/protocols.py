@@ -151,11 +151,14 @@ class Imagines(Protocol):
         """A rollout that draws its own noise, and is paid and ended as the user's settings say."""
 
 
+Later = Callable[[Tensor], Tensor]  # z[*,Z] -> what is still to come from there, [*]
+
+
 class Objective(Protocol):
     """`optimism` weighs the members' disagreement: above 0 while collecting, and below 0 offline."""
 
-    def returns(self, paths: Trajectories, optimism: float = 0.0) -> Tensor:
-        """-> [B,N], the mean over members and particles."""
+    def returns(self, paths: Trajectories, optimism: float = 0.0, later: Later | None = None) -> Tensor:
+        """-> [B,N], the mean over members and particles. `later` stands in for the value."""
 
     def __call__(self, paths: Trajectories, optimism: float = 0.0, capped: bool = False) -> Tensor:
         """-> scores[B,N], which rank candidates by their breach and then by their return."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from rlloop.assembly.parts import Parts
 from rlloop.learners.experience import Experience
+from rlloop.learners.nudges import Nudges
 from rlloop.learners.trials import Trials
 from rlloop.learners.value import ValueLearner
 from rlloop.models.value import Value
@@ -20,9 +21,14 @@ from rlloop.support.keys import dotted, under
 
 def _learner(value: Value, experience: Experience, parts: Parts) -> Learner:
     v, agent = parts.config.value, parts.agent
-    trials = Trials(value, agent.imagination, agent.objective, v.imagined, v.horizon, v.candidates)
     settings = (parts.config.discount, v.batch_size, v.horizon, v.learning_rate, (v.imitation, v.restraint))
-    return ValueLearner(value, experience, parts.accelerator, *settings, trials if v.imagined else None)
+    imagining, trials, nudges = (agent.imagination, agent.objective, v.imagined), None, None
+    if v.imagined and v.nudge:
+        # An unrestrained prior finds the actions for which the model misses an end, and the critics come to believe it.
+        nudges = Nudges(*imagining, v.nudge, None if v.restraint else value.can_end)
+    elif v.imagined:
+        trials = Trials(value, *imagining, v.horizon, v.candidates)
+    return ValueLearner(value, experience, parts.accelerator, *settings, trials, nudges)
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,10 @@ def settle(
         recipe |= kind_of(config).recipe(sizes, config.env.action_repeat)
         if not recipe.get("planner.horizon", 1) and config.needs_search:
             del recipe["planner.horizon"], recipe["value.horizon"]
+        if "value.imagined" not in config.auto:  # whoever sets a share alone asks for rollouts
+            recipe.pop("value.nudge", None)
+        elif recipe.get("value.nudge") if "value.nudge" in config.auto else config.value.nudge:
+            recipe["value.imagined"] = 0.5
         # A user's own warm-up is not drawn out.
         config = config.following(recipe | found | ({} if "explore.warmup" in config.auto else {"explore.episodes": 0}))
         if config.discount == 1:

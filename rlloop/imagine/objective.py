@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlloop.imagine.goal import Goal
 from rlloop.models.value import Value
-from rlloop.protocols import Trajectories
+from rlloop.protocols import Later, Trajectories
 from rlloop.support.machine import readable
 
 TIE = 1e-3  # the cost of leaving the prior's plan, in standard deviations of the value
@@ -34,10 +34,12 @@ class ExpectedReturn:
         breach, size = torch.stack(found).sum(0), returns.detach().nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
         return returns - (breach + (breach > 0)) * (2 * size + (self.value.scale if self.value else 0) + 1e-20)
 
-    def returns(self, paths: Trajectories, optimism: float = 0.0) -> Tensor:
-        return _mean(self.particles(paths, optimism))
+    def returns(self, paths: Trajectories, optimism: float = 0.0, later: Later | None = None) -> Tensor:
+        return _mean(self.particles(paths, optimism, later=later))
 
-    def particles(self, paths: Trajectories, optimism: float = 0.0, capped: bool = False) -> Tensor:
+    def particles(
+        self, paths: Trajectories, optimism: float = 0.0, capped: bool = False, later: Later | None = None
+    ) -> Tensor:
         """-> each particle's return, [E,B,P,N].
 
         A terminating step is paid and nothing after it is. Masks select, since 0 * NaN is NaN.
@@ -53,7 +55,7 @@ class ExpectedReturn:
             rewards = rewards.add(self.disagreement(paths.states), alpha=optimism)
         returns = (discounts * (rewards if dead is None else rewards.masked_fill_(dead[:-1], 0))).sum(0)
         if self.value is not None:
-            last = self.value(paths.states[-1])
+            last = (later or self.value)(paths.states[-1])
             last = last.clamp_max(self.value.ceiling()) if capped else last
             returns.add_(last if dead is None else last.masked_fill(dead[-1], 0), alpha=self.goal.discount**horizon)
         return returns

@@ -1,10 +1,13 @@
 """Trains the critics on real steps and on a share of imagined ones, and the prior on the critics."""
 
+from functools import partial
+
 import torch
 from torch import Generator, Tensor
 
 from rlloop.learners.experience import Experience
 from rlloop.learners.losses import choice_loss, critic_loss, prior_loss, squared_loss
+from rlloop.learners.nudges import Nudges
 from rlloop.learners.returns import window_targets
 from rlloop.learners.trainer import falling_rates
 from rlloop.learners.trials import Trials
@@ -32,9 +35,11 @@ class ValueLearner:
         learning_rate: float,
         pulls: tuple[float, float],
         trials: Trials | None = None,
+        nudges: Nudges | None = None,
     ) -> None:
-        """`pulls` are those on the prior, as in `prior_loss`."""
-        self._value, self._experience, self._discount, self._trials = value, experience, discount, trials
+        """`pulls` are those on the prior, as in `prior_loss`. Imagined steps come from `trials` or from `nudges`."""
+        self._value, self._experience, self._discount = value, experience, discount
+        self._trials, self._nudges = trials, nudges
         self._batch_size, self._horizon, self._learning_rate = batch_size, horizon, learning_rate
         self._follow, self._pulls = _FOLLOW_CHOICES if isinstance(value, ChoiceValue) else _FOLLOW, pulls
         if trials:  # imagined returns end in the critics themselves, and stale targets would hold them back
@@ -59,16 +64,20 @@ class ValueLearner:
         value, real, count = self._value, Steps(*columns), len(rates)
         value.widen_range(real.rewards, real.dones, self._discount)
         rows = [x.unflatten(0, (count, -1)) for x in (real.states[:, 0], real.actions[:, 0], self._targets(real, rng))]
-        weights, shown = torch.ones_like(rows[2]), rows[:2]
+        weights = torch.ones_like(rows[2])
         if self._trials:
-            rows, weights, shown = self._trials.join(rows, rng, optimism)
+            rows, weights, best = self._trials.join(rows, rng, optimism)
+        elif self._nudges:
+            rows, weights = self._nudges.join(rows, partial(value, critics=self._slow, rng=rng), rng, optimism)
         z, points, targets = rows
         targets = targets.clamp(value.low, value.high)
         value.rescale(targets, self._slow, steps=count)
 
         size, parts = z.shape[2], [value.normalise(z), points, (targets - value.centre) / value.scale, weights]
         tables = torch.cat(parts, 2).mT.contiguous()
-        lessons = torch.cat([value.normalise(shown[0]), shown[1]], 2).mT if self._trials else tables[:, :-2]
+        lessons = tables[:, :-2, : self._batch_size]  # the real rows
+        if self._trials:
+            lessons = torch.cat([value.normalise(best[0]), best[1]], 2).mT
         if self._twin:
             losses = self._twin(self._critics, self._prior, tables, lessons, rates, value.actions.groups, *self._pulls)
         else:

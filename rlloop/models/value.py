@@ -31,7 +31,7 @@ class Value:
         norm: bool = False,
     ) -> None:
         self.normalise, self.actions, size = model.normalise, actions, model.state_size
-        self.pessimism, self._can_end = pessimism, model.can_end
+        self.pessimism, self.can_end = pessimism, model.can_end
         sizes = [size, *hidden, 1 + actions.size] if actions.groups else [size + actions.size, *hidden, 1]
         self.critics = twin(MLP.random(2, sizes, model.device, rng, norm))
         self.prior = twin(MLP.random(1, [size, *hidden, actions.size], model.device, rng))
@@ -59,7 +59,7 @@ class Value:
         """
         output = torch.minimum(*outputs[:, 0])
         if self.pessimism < 1:
-            output = outputs[:, 0].mean(0).lerp(output, self._can_end.clamp_min(self.pessimism))
+            output = outputs[:, 0].mean(0).lerp(output, self.can_end.clamp_min(self.pessimism))
         value = torch.addcmul(self.centre, output, self.scale)
         return value.clamp(self.low, self.high).where(self.low <= self.high, 0.0)
 

@@ -92,6 +92,7 @@ class ValueConfig:
     horizon: Annotated[int, Range(1, 1000)]
     candidates: Annotated[int, Range(2)]
     imagined: Share
+    nudge: Weight
     imitation: Weight
     restraint: Weight
     real_weight: Share

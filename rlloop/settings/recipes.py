@@ -42,6 +42,7 @@ PLAIN: dict[str, Any] = {
     "value.hidden": [64, 64],
     "value.horizon": 5,
     "value.imagined": 0.9,
+    "value.nudge": 0.0,
     "value.imitation": 30.0,
     "value.learning_rate": 2e-3,
     "value.restraint": 0.0,
@@ -107,6 +108,8 @@ def leading_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
     }
     if sizes.actions and not small and action_repeat == 1:  # wild noise topples a body, and it learns to move so
         recipe |= {"explore.reach": 0.5, "explore.correlation": 0.0}
+        if not sizes.pictures:
+            recipe["value.nudge"] = 0.3
     if sizes.actions > _FEW_ACTIONS and action_repeat == 1:  # each action then does little, beside the critics' errors
         recipe |= {"value.imitation": 3.0, "value.restraint": 1.5, "value.horizon": 20, "value.learning_rate": 1e-3}
         recipe |= {"planner.horizon": 3, "planner.init_std": 0.4, "explore.noise": 0.1, "explore.reach": 0.4}

@@ -67,7 +67,13 @@ def test_the_captured_path_passes_its_check(planner, space, kind, device):
     backends.verify_captured(parts.config, parts.observation_space, space)
 
 
-@pytest.mark.parametrize("choice", [*(f"planner={name}" for name in PLANNERS), f"{ACTIONS} value.updates=1.2"])
+@pytest.mark.parametrize(
+    "choice",
+    [
+        *(f"planner={name}" for name in PLANNERS),
+        *(f"{ACTIONS} value.updates=1.2 value.nudge={nudge}" for nudge in (0, 0.3)),
+    ],
+)
 def test_static_buffers_train_exactly_as_the_uncaptured_path(choice, monkeypatch):
     for backend in ("cuda_graph", "cuda_trimmed"):
         monkeypatch.setattr(backends, "accelerators", lambda config, backend=backend: [accelerator(backend, CPU)])
@@ -131,8 +137,9 @@ def test_a_gradient_step_reads_nothing_on_the_host(space):
     assert loss.device == figures.device == META
 
 
-def test_nor_does_a_group_of_steps_on_a_value_of_actions():
-    parts = make_parts(ACTIONS, backend="cuda_trimmed", device=META)
+@pytest.mark.parametrize("nudge", [0, 0.3])
+def test_nor_does_a_group_of_steps_on_a_value_of_actions(nudge):
+    parts = make_parts(ACTIONS, f"value.nudge={nudge}", backend="cuda_trimmed", device=META)
     value = build_learners(parts)[1]
     with FakeTensorMode(allow_non_fake_inputs=True):
         window = [torch.zeros(32, 3, width, device=META) for width in (3, 2, 1, 3, 1, 1)]

@@ -78,7 +78,7 @@ def test_the_fused_search_ranks_a_return_that_is_not_finite_last():
     assert np.isfinite(decision.action).all() and decision.plan.isfinite().all()
 
 
-@pytest.mark.parametrize("kind", ["value.kind=state", f"{ACTIONS} value.restraint=0.4"])
+@pytest.mark.parametrize("kind", ["value.kind=state", f"{ACTIONS} value.restraint=0.4", f"{ACTIONS} value.nudge=0.3"])
 @pytest.mark.parametrize("space", ACTION_SPACES[:4], ids=str)
 def test_whole_steps_equal_the_reference(space, kind):
     rng, results = np.random.default_rng(0), []

@@ -80,6 +80,22 @@ def test_the_old_share_of_real_returns_still_acts():
     assert settings(Sizes(3, 1), "value.real_weight=0.25").value.imagined == 0.75
 
 
+@pytest.mark.parametrize(
+    ("overrides", "share", "nudge"),
+    [
+        ([], 0.5, 0.3),
+        (["env.action_repeat=2"], 0, 0),
+        (["env.action_repeat=2", "value.nudge=0.1"], 0.5, 0.1),
+        (["value.nudge=0"], 0, 0),
+        (["value.imagined=0.2"], 0.2, 0),
+        (["value.imagined=0.2", "value.nudge=0.1"], 0.2, 0.1),
+    ],
+)
+def test_either_setting_of_imagined_steps_acts_by_itself(overrides, share, nudge):
+    value = settings(LEGS, *overrides).value
+    assert (value.imagined, value.nudge) == (share, nudge)
+
+
 def test_only_a_task_that_asks_nothing_more_goes_without_a_search():
     grid = Sizes(16, 0, categorical=True)
     more = ([], ["move_cost=0.1"], ["planner._target_=toys.Constant"], ["value=none"])

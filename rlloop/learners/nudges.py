@@ -1,0 +1,38 @@
+"""Single imagined steps for the critics: from real states, the prior's action with a random nudge."""
+
+import torch
+from torch import Generator, Tensor
+
+from rlloop.protocols import Imagines, Later, Objective
+from rlloop.support.machine import readable
+
+
+class Nudges:
+    """The data shows one action in each state, so it says little about a critic's slope, which is all that the prior
+    learns from. The model can show any other, and one step from a real state is what it predicts best."""
+
+    def __init__(
+        self, imagination: Imagines, objective: Objective, share: float, size: float, stopped: Tensor | None = None
+    ) -> None:
+        """`share` is the imagined rows' part of the critics' loss while `stopped`[1] is 0. `size` is a deviation."""
+        self._imagination, self._objective, self._share, self._size = imagination, objective, share, size
+        self._stopped = stopped
+
+    def join(self, real: list[Tensor], later: Later, rng: Generator, optimism: float) -> tuple[list[Tensor], Tensor]:
+        """Real z[G,B,Z], points[G,B,A], targets[G,B,1] -> those with imagined rows, and weights[G,*,1].
+
+        `later` values the states that the steps lead to.
+        """
+        z, points, targets = real
+        count, batch = z.shape[:2]
+        share = self._share if self._stopped is None else self._share * (1 - self._stopped)
+        if readable(z) and not share:
+            return real, torch.ones_like(targets)
+        starts = z[:, : batch // 2]
+        nudges = z.new_empty(count * (batch // 2), 1, 1, points.shape[2]).normal_(0, self._size, generator=rng)
+        paths = self._imagination.unroll(starts.flatten(0, 1), nudges, rng, follow_prior=True)
+        returns = self._objective.returns(paths, optimism, later).view(count, -1, 1)
+        tried, finite = paths.actions[0, 0, :, 0, 0].unflatten(0, (count, -1)), returns.isfinite()
+        imagined = (starts, tried.nan_to_num(), returns.where(finite, targets.mean()))
+        weights = [torch.ones_like(targets) - share, finite.float() * (share * batch / (batch // 2))]
+        return [torch.cat(pair, 1) for pair in zip(real, imagined, strict=True)], torch.cat(weights, 1)
