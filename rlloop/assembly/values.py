@@ -24,7 +24,6 @@ def _learner(value: Value, experience: Experience, parts: Parts) -> Learner:
     settings = (parts.config.discount, v.batch_size, v.horizon, v.learning_rate, (v.imitation, v.restraint))
     imagining, trials, nudges = (agent.imagination, agent.objective, v.imagined), None, None
     if v.imagined and v.nudge:
-        # An unrestrained prior finds the actions for which the model misses an end, and the critics come to believe it.
         nudges = Nudges(*imagining, v.nudge, None if v.restraint else value.can_end)
     elif v.imagined:
         trials = Trials(value, *imagining, v.horizon, v.candidates)

@@ -6,17 +6,27 @@ from torch import Generator, Tensor
 from rlloop.protocols import Imagines, Later, Objective
 from rlloop.support.machine import readable
 
+_WINDOW = 3  # steps
+
 
 class Nudges:
     """The data shows one action in each state, so it says little about a critic's slope, which is all that the prior
     learns from. The model can show any other, and one step from a real state is what it predicts best."""
 
     def __init__(
-        self, imagination: Imagines, objective: Objective, share: float, size: float, stopped: Tensor | None = None
+        self, imagination: Imagines, objective: Objective, share: float, size: float, can_end: Tensor | None = None
     ) -> None:
-        """`share` is the imagined rows' part of the critics' loss while `stopped`[1] is 0. `size` is a deviation."""
+        """`share` is the imagined rows' part of the critics' loss, and `size` a nudge's deviation.
+
+        Give the model's can_end[1] if the prior is unrestrained. It would then find the actions for which the model
+        misses an end, so the nudges stop with the first real one.
+        """
         self._imagination, self._objective, self._share, self._size = imagination, objective, share, size
-        self._stopped = stopped
+        self._can_end = can_end
+
+    def window(self, wanted: int) -> int:
+        """Beside long real returns, single steps make untried actions look best, and a free prior runs after them."""
+        return wanted if self._can_end is None or self._can_end else min(wanted, _WINDOW)
 
     def join(self, real: list[Tensor], later: Later, rng: Generator, optimism: float) -> tuple[list[Tensor], Tensor]:
         """Real z[G,B,Z], points[G,B,A], targets[G,B,1] -> those with imagined rows, and weights[G,*,1].
@@ -25,7 +35,7 @@ class Nudges:
         """
         z, points, targets = real
         count, batch = z.shape[:2]
-        share = self._share if self._stopped is None else self._share * (1 - self._stopped)
+        share = self._share if self._can_end is None else self._share * (1 - self._can_end)
         if readable(z) and not share:
             return real, torch.ones_like(targets)
         starts = z[:, : batch // 2]

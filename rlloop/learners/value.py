@@ -16,8 +16,8 @@ from rlloop.protocols import Accelerator, Metrics, Sampler, Steps
 from rlloop.support.state import nest
 
 _GROUP = 5  # gradient steps whose targets are worked out at once; the slow critics barely move in that time
-# How far the slow critics move towards the critics for each step. Choices have shorter windows, so they need more.
-_FOLLOW, _FOLLOW_CHOICES = 0.01, 0.04
+# How far the slow critics move towards the critics for each step. Short windows, as with choices, need more.
+_FOLLOW, _FOLLOW_SHORT = 0.01, 0.04
 _WIDENING = (
     0.5  # of a choice's regret, taken off its target, so that small gaps outlast errors (Bellemare et al., 2016)
 )
@@ -41,7 +41,7 @@ class ValueLearner:
         self._value, self._experience, self._discount = value, experience, discount
         self._trials, self._nudges = trials, nudges
         self._batch_size, self._horizon, self._learning_rate = batch_size, horizon, learning_rate
-        self._follow, self._pulls = _FOLLOW_CHOICES if isinstance(value, ChoiceValue) else _FOLLOW, pulls
+        self._follow, self._pulls = _FOLLOW_SHORT if isinstance(value, ChoiceValue) else _FOLLOW, pulls
         if trials:  # imagined returns end in the critics themselves, and stale targets would hold them back
             self._follow += trials.share * (1 - self._follow)
         self._twin = accelerator.steps("value")
@@ -55,7 +55,8 @@ class ValueLearner:
 
     def update(self, source: Sampler, rng: Generator, steps: int, optimism: float = 0.0) -> Metrics:
         rates = falling_rates(self._learning_rate, steps, self._slow.params.device)
-        batches = self._experience.windows(source, rates, self._batch_size, self._horizon, rng, _GROUP)
+        length = self._nudges.window(self._horizon) if self._nudges else self._horizon
+        batches = self._experience.windows(source, rates, self._batch_size, length, rng, _GROUP)
         losses = [self.step(some, rng, optimism, *windows)[0].clone() for windows, some in batches]
         return dict(zip(("value/loss", "value/prior_loss"), torch.stack(losses).mean(0).tolist(), strict=True))
 
@@ -83,7 +84,8 @@ class ValueLearner:
         else:
             for table, lesson, rate in zip(tables, lessons, rates, strict=True):
                 losses = self._descend(table[:-2], table[-2], table[-1], lesson[:size], lesson[size:], rate)
-        self._slow.params.lerp_(value.critics.params, 1 - (1 - self._follow) ** count)
+        follow = _FOLLOW_SHORT if real.rewards.shape[1] < self._horizon else self._follow
+        self._slow.params.lerp_(value.critics.params, 1 - (1 - follow) ** count)
         return (losses,)
 
     def _targets(self, real: Steps, rng: Generator) -> Tensor:

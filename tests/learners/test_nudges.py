@@ -58,6 +58,11 @@ def test_a_target_is_the_steps_reward_and_then_the_given_value_unless_it_ends(en
     assert (weights[:, 8:].sum() / weights.sum()).item() == 0.25
 
 
+@pytest.mark.parametrize(("can_end", "window"), [(torch.zeros(1), 3), (torch.ones(1), 15), (None, 15)])
+def test_real_windows_are_short_while_they_teach_a_free_prior(can_end, window):
+    assert Nudges(None, None, 0.5, 0.3, can_end).window(15) == window
+
+
 def test_a_return_that_is_not_finite_has_no_weight():
     agent = make_parts(ACTIONS, **LINE).agent
     broken = SimpleNamespace(returns=lambda *given: torch.tensor([[1.0], [torch.nan]]))
