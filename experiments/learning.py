@@ -186,7 +186,8 @@ def run(suite: str, name: str, seed: int) -> dict[str, Any]:
         result["curve"] = [[*point[:2], point[2] / SCALES[name] - 200 * Rescaled.OFFSET] for point in result["curve"]]
     extra = baselines(name) if suite == "own_envs" else {}
     extra |= {key: figure for key, figure in logs.read(path / "run")[-1].items() if key == "eval/success"}
-    return {"name": name, "seed": seed} | result | {"cpu_seconds": time.process_time(), "peak_mb": peak_mb()} | extra
+    costs = {"cpu_seconds": None if done else time.process_time(), "peak_mb": peak_mb()}  # a resumed run took longer
+    return {"name": name, "seed": seed} | result | costs | extra
 
 
 def main() -> None:

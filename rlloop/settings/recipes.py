@@ -109,10 +109,10 @@ def leading_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
     if sizes.actions and not small and action_repeat == 1:  # wild noise topples a body, and it learns to move so
         recipe |= {"explore.reach": 0.5, "explore.correlation": 0.0}
         if not sizes.pictures:  # a fine step does little, beside the critics' errors
-            recipe |= {"value.nudge": 0.3, "value.horizon": 15}
+            recipe["value.nudge"] = 0.3
     if sizes.actions > _FEW_ACTIONS and action_repeat == 1:  # a wide search would mostly find those errors
         recipe |= {"value.imitation": 1.0, "value.restraint": 1.5, "value.learning_rate": 1e-3, "discount": 0.995}
-        recipe |= {"value.nudge": 0.25, "value.horizon": 5, "planner.horizon": 3, "planner.init_std": 0.07}
+        recipe |= {"value.nudge": 0.25, "planner.horizon": 3, "planner.init_std": 0.07}
         recipe |= {"explore.noise": 0.1, "explore.reach": 0.4}
     if not sizes.actions:  # a choice has no near neighbours, so the search must be wide and the noise large
         recipe |= {"planner.init_std": 2.0, "explore.noise": 0.8, "explore.episodes": 0, "value.horizon": 3}
