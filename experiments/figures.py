@@ -16,6 +16,7 @@ PUBLISHED = {
     "half_cheetah": {"FlashSAC": 9815, "SAC": 6156},
     "untuned_hopper": {"SimbaV2": 3386, "SAC": 1103},
     "walker": {"SimbaV2": 4488, "SAC": 690},
+    "ant": {"SimbaV2": 3942, "SAC": 747},
 }
 
 
@@ -50,7 +51,7 @@ def ablation() -> None:
 
 
 def control() -> None:
-    page = Figure((10, 2.8), layout="constrained")
+    page = Figure((12, 2.8), layout="constrained")
     for axes, (suite, published) in zip(page.subplots(1, len(PUBLISHED)), PUBLISHED.items(), strict=True):
         for row in (rows := read(suite)):
             steps, _, returns = np.array(row["curve"]).T
