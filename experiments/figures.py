@@ -59,8 +59,8 @@ def control() -> None:
         for (agent, score), marker in zip(published.items(), "ds^", strict=False):
             axes.plot(100, score, marker, color="C1", label=agent)
         axes.set(title=rows[0]["name"], xlim=(0, 105), xticks=range(0, 101, 25))
-        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-        axes.legend(loc="lower center", fontsize=8, frameon=False)
+        axes.set_ylim(0, 1.25 * axes.get_ylim()[1])
+        axes.legend(loc="upper left", fontsize=8, frameon=False, ncols=2, columnspacing=0.5, handletextpad=0)
     page.supxlabel("thousands of env steps")
     page.savefig(IMAGES / "control.png", dpi=100)
 
