@@ -107,7 +107,8 @@ def test_stable_baselines_evaluates_it(run, envs):
 
 @pytest.mark.parametrize("planner", PLANNERS)
 def test_a_reset_clears_one_envs_warm_start(run, planner):
-    agent = rlloop.load(run, overrides=[f"planner={planner}", "planner.horizon=1"])._agent
+    # With noise, each decision would have another best plan, and the warm start could lose by chance.
+    agent = rlloop.load(run, overrides=[f"planner={planner}", "planner.horizon=1", "model.sample_noise=false"])._agent
     obs, fresh = np.stack([START, -START]) / 8, agent.start(2)
     warm = fresh
     for seed in range(2, 200):  # until no single search is likely to beat it
