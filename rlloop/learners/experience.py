@@ -11,6 +11,7 @@ from rlloop.protocols import Model, Sampler, Steps
 
 _CHUNK = 32  # gradient steps whose windows are gathered at once
 _ROWS, _FLOATS = 8192, 2**22  # wide observations are gathered in smaller chunks
+_CACHED = 2**20  # floats of observations whose table of inputs, targets and weights still fits the cache
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Experience:
     @property
     def chunk(self) -> int:
         """Rows to prepare at once: few torch calls for each step, and bounded memory."""
-        return min(_ROWS, _FLOATS // self.observed)
+        return min(_ROWS, max(1, _CACHED // self.observed))
 
     def planned_for(self, steps: Steps) -> Steps:
         return self.encoded(self.relabel(self._moved(steps)))
