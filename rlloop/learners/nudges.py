@@ -3,6 +3,7 @@
 import torch
 from torch import Generator, Tensor
 
+from rlloop.learners.returns import mixed
 from rlloop.protocols import Imagines, Later, Objective
 from rlloop.support.machine import readable
 
@@ -42,7 +43,5 @@ class Nudges:
         nudges = z.new_empty(count * (batch // 2), 1, 1, points.shape[2]).normal_(0, self._size, generator=rng)
         paths = self._imagination.unroll(starts.flatten(0, 1), nudges, rng, follow_prior=True)
         returns = self._objective.returns(paths, optimism, later).view(count, -1, 1)
-        tried, finite = paths.actions[0, 0, :, 0, 0].unflatten(0, (count, -1)), returns.isfinite()
-        imagined = (starts, tried.nan_to_num(), returns.where(finite, targets.mean()))
-        weights = [torch.ones_like(targets) - share, finite.float() * (share * batch / (batch // 2))]
-        return [torch.cat(pair, 1) for pair in zip(real, imagined, strict=True)], torch.cat(weights, 1)
+        tried = paths.actions[0, 0, :, 0, 0].unflatten(0, (count, -1))
+        return mixed(real, [starts, tried, returns], share)

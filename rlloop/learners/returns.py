@@ -1,5 +1,6 @@
-"""The returns of real windows."""
+"""The critics' targets: the returns of real windows, and a share of imagined ones."""
 
+import torch
 from torch import Tensor
 
 
@@ -16,3 +17,12 @@ def window_targets(rewards: Tensor, next_values: Tensor, dones: Tensor, mask: Te
         later = target.where(mask[:, t + 1], next_values[:, t])
         target = rewards[:, t] + discount * later.where(dones[:, t] == 0, 0.0)
     return target
+
+
+def mixed(real: list[Tensor], imagined: list[Tensor], share: float | Tensor) -> tuple[list[Tensor], Tensor]:
+    """Each is z[G,*,Z], points[G,*,A], targets[G,*,1] -> both, and weights[G,*,1] that give the imagined `share`."""
+    targets, (z, points, returns) = real[2], imagined
+    finite = returns.isfinite()  # any other return teaches nothing
+    imagined = [z, points.nan_to_num(), returns.where(finite, targets.mean())]
+    weights = [(1 - share) * torch.ones_like(targets), finite.float() * (share * targets.shape[1] / z.shape[1])]
+    return [torch.cat(pair, 1) for pair in zip(real, imagined, strict=True)], torch.cat(weights, 1)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Generator, Tensor
 
+from rlloop.learners.returns import mixed
 from rlloop.models.value import ChoiceValue, Value, pushes
 from rlloop.protocols import Imagines, Objective
 
@@ -30,7 +31,7 @@ class Trials:
 
     def join(self, real: list[Tensor], rng: Generator, optimism: float) -> tuple[list[Tensor], Tensor, list[Tensor]]:
         """Real z[G,B,Z], points[G,B,A], targets[G,B,1] -> those with imagined rows, weights, and the best trials."""
-        z, _, targets = real
+        z = real[0]
         count, batch = z.shape[:2]
         summit, top = self._value.summit, self._value(z[0]).topk(1 + batch // 20).values.mean()
         summit.copy_(summit.lerp(top, 0.2).where(summit < math.inf, top))
@@ -44,16 +45,9 @@ class Trials:
             """[S*G,K,*] -> [G,S*K,*]"""
             return x.unflatten(0, (-1, count)).transpose(0, 1).flatten(1, 2)
 
-        finite = by_step(returns[..., None] > -math.inf)  # any other return teaches nothing
-        imagined = (
-            by_step(starts[:, None].expand(-1, returns.shape[1], -1)),
-            by_step(tried),
-            by_step(returns[..., None]).where(finite, targets.mean()),
-        )
-        weights = [torch.full_like(targets, 1 - self.share), finite.float() * (self.share * batch / finite.shape[1])]
+        imagined = [starts[:, None].expand(-1, returns.shape[1], -1), tried, returns[..., None]]
         best = tried.gather(1, returns.argmax(1)[:, None, None].expand(-1, 1, tried.shape[2]))
-        rows = [torch.cat(pair, 1) for pair in zip(real, imagined, strict=True)]
-        return rows, torch.cat(weights, 1), [by_step(starts[:, None]), by_step(best)]
+        return *mixed(real, [by_step(x) for x in imagined], self.share), [by_step(starts[:, None]), by_step(best)]
 
     def _try(self, z: Tensor, kept: int, rng: Generator, optimism: float) -> tuple[Tensor, Tensor]:
         """z[S,Z] -> first actions[S,K,A] and returns[S,K]. The last `kept` ends are next time's starts."""
