@@ -8,16 +8,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from experiments.common import HERE, read, scratch, train
+from rlloop.results.published import read_published
 
 IMAGES = HERE.parent / "docs/images"
-# At 100,000 steps. docs/benchmarks.md names the sources.
-PUBLISHED = {
-    "dmc_cheetah_run": {"XQC": 722, "TD-MPC2": 519, "SAC": 310},
-    "half_cheetah": {"FlashSAC": 9815, "SAC": 6156},
-    "untuned_hopper": {"SimbaV2": 3386, "SAC": 1103},
-    "walker": {"SimbaV2": 4488, "SAC": 690},
-    "ant": {"SimbaV2": 3942, "SAC": 747},
-}
+PUBLISHED = HERE / "published.csv"
 
 
 def beside_sac() -> None:
@@ -51,18 +45,36 @@ def ablation() -> None:
 
 
 def control() -> None:
+    suites = [read(suite) for suite in ("half_cheetah", "untuned_hopper", "walker", "ant", "humanoid")]
+    published = read_published(PUBLISHED, [rows[0]["name"] for rows in suites])
     page = Figure((12, 2.8), layout="constrained")
-    for axes, (suite, published) in zip(page.subplots(1, len(PUBLISHED)), PUBLISHED.items(), strict=True):
-        for row in (rows := read(suite)):
+    for axes, rows in zip(page.subplots(1, len(suites)), suites, strict=True):
+        for row in rows:
             steps, _, returns = np.array(row["curve"]).T
             axes.plot(steps / 1000, returns, ".-", color="C0", alpha=0.7, linewidth=1)
-        for (agent, score), marker in zip(published.items(), "ds^", strict=False):
-            axes.plot(100, score, marker, color="C1", label=agent)
+        for (agent, score), marker in zip(published[rows[0]["name"]], "ds", strict=True):
+            axes.plot(100, score, marker, color="C1", label=agent.split()[0])
         axes.set(title=rows[0]["name"], xlim=(0, 105), xticks=range(0, 101, 25))
         axes.set_ylim(0, 1.25 * axes.get_ylim()[1])
         axes.legend(loc="upper left", fontsize=8, frameon=False, ncols=2, columnspacing=0.5, handletextpad=0)
     page.supxlabel("thousands of env steps")
     page.savefig(IMAGES / "control.png", dpi=100)
+
+
+def whole_suite() -> None:
+    """Each DeepMind Control task's final return, beside published scores."""
+    groups = {"never tuned on": read("held_out"), "tuned on": read("tuning") + read("seen")}
+    page = Figure((11, 3.6), layout="constrained")
+    for axes, (title, rows) in zip(page.subplots(1, 2), groups.items(), strict=True):
+        finals = dict(sorted(((row["name"], row["curve"][-1][2]) for row in rows), key=lambda pair: pair[1]))
+        scores = [dict(own) for own in read_published(PUBLISHED, finals).values()]
+        axes.barh(list(finals), list(finals.values()), 0.6, color="C0", alpha=0.6, label="rlloop, one seed")
+        axes.plot([max(own.values()) for own in scores], list(finals), "d", color="C1", label="best published")
+        for method, marker in (("TD-MPC2", "x"), ("SAC", ".")):
+            axes.plot([own[method] for own in scores], list(finals), marker, color="black", label=method)
+        axes.set(title=title, xlim=(-15, 1020), xlabel="return after 100,000 steps")
+    page.legend(*page.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    page.savefig(IMAGES / "suite.png", dpi=100)
 
 
 def evaluated(settings: str, pictures: dict[str, str], *overrides: str) -> None:
@@ -91,3 +103,4 @@ if __name__ == "__main__":
     beside_sac()
     ablation()
     control()
+    whole_suite()

@@ -138,7 +138,7 @@ SUITES = {
     },
     "prior_alone": {
         task: Trial(f"{control(task)} planner.horizon=0", quarters(100_000), 1, 10)
-        for task in ("cheetah-run", "hopper-stand", "reacher-hard")
+        for task in ("cheetah-run", "finger-spin", "reacher-hard")
     },
     "offline": {"pendulum": Trial("env=pendulum dataset=LOG", (0,), 5)},
 }
