@@ -125,7 +125,6 @@ SUITES = {
         **{name: Trial(rescaled(scale), (3000,)) for name, scale in SCALES.items()},
     },
     "dmc_cartpole_swingup": {"cartpole-swingup": Trial("env=dmc_cartpole_swingup", quarters(50_000), 3, 10)},
-    "dmc_cheetah_run": {"cheetah-run": Trial("env=dmc_cheetah_run", quarters(100_000), 3, 10)},
     "dmc_walker_walk": {"walker-walk": Trial("env=dmc_walker_walk", quarters(100_000), 3, 10)},
     "hopper": {"Hopper-v5": Trial("env=hopper", quarters(100_000), 3, 10)},
     **{
