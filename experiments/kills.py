@@ -60,7 +60,8 @@ def main() -> None:
                 row = {"saved_step": step, "during_save": any(path.glob("*.partial"))}
                 assert start(f"resume={path}").wait() == 0
                 try:
-                    torch.testing.assert_close(contents(path), contents(root / "unbroken"), rtol=0, atol=0)
+                    resumed, unbroken = contents(path), contents(root / "unbroken")
+                    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0, equal_nan=True)  # NaN: an empty slot
                 except AssertionError as error:
                     row["difference"] = str(error)
                 rows.append(shown(row | {"equal": "difference" not in row}))
