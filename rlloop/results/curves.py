@@ -38,14 +38,15 @@ def figure(groups: Sequence[Group], metric: str, published: Published) -> Any:
 
 def _rows(page: Any, envs: dict[str, list[Group]], metric: str, published: Published) -> None:
     """Each env has a row: against steps, against seconds, and a legend."""
-    labels = {env: [*map(_label, mine), *_scores(published, env)] for env, mine in envs.items()}
+    scores = {env: published.get(env, [])[:_OVERLAID] for env in envs}
+    labels = {env: [*map(_label, mine), *(_score(*pair) for pair in scores[env])] for env, mine in envs.items()}
     heights = [max(3.2, _inches(own)) for own in labels.values()]
     page.set_size_inches(13, sum(heights))
     grid = page.subplots(len(envs), 3, squeeze=False, height_ratios=heights, width_ratios=(3, 3, 2.4))
     for (env, mine), (*panels, key) in zip(envs.items(), grid, strict=True):
         for column, axes in enumerate(panels):
             handles = [_draw(axes, group, column, i) for i, group in enumerate(mine)]
-            for i, (_, score) in enumerate(published.get(env, [])[:_OVERLAID]):
+            for i, (_, score) in enumerate(scores[env]):
                 handles.append(axes.axhline(score, color="grey", linewidth=1, dashes=(12 / (1 + i) ** 1.5, 2)))
             axes.set(xlabel=_AXES[column], ylabel=metric, title=env)
         key.set_axis_off()
@@ -62,7 +63,7 @@ def _grid(page: Any, envs: dict[str, list[Group]], metric: str, published: Publi
         handles |= {_label(group): _draw(axes, group, 0, names.index(group.label)) for group in mine}
         if scores := published.get(env):
             best = axes.axhline(scores[0][1], color="grey", linewidth=1, linestyle="--")
-            axes.legend([best], [textwrap.fill(_scores(published, env)[0], 32)], fontsize="x-small")
+            axes.legend([best], [_score(*scores[0], letters=32)], fontsize="x-small")
         axes.set_title("/\n".join(env.rsplit("/", 1)), fontsize="small")
         axes.tick_params(labelsize="x-small")
     page.set_size_inches(2.6 * _ACROSS + 3.5, max(2.2 * rows + 0.4, _inches(handles)))
@@ -94,7 +95,5 @@ def _label(group: Group) -> str:
     )
 
 
-def _scores(published: Published, env: str) -> list[str]:
-    return [
-        textwrap.fill(f"{name}, published: {score:g}", _LETTERS) for name, score in published.get(env, [])[:_OVERLAID]
-    ]
+def _score(method: str, score: float, letters: int = _LETTERS) -> str:
+    return textwrap.fill(f"{method}, published: {score:g}", letters)
