@@ -41,6 +41,11 @@ signals:
   reward: null
   episode: null
   terminated: null
+  tag: null
+  value: null
+  ranges: {}
+  periods: {}
+  max_missing: 5
 
 limits:
   low: null
@@ -64,6 +69,7 @@ model:
   linear: auto
   resolution: auto
   code: auto
+  pixel_bytes: 2
   members: auto
   hidden: auto
   particles: 1

@@ -5,8 +5,8 @@ import sys
 
 from rlloop.commands.assessment import Request, assess
 from rlloop.commands.cli import command
-from rlloop.settings.schema import parse
 from rlloop.support.errors import UserError
+from rlloop.support.schema import parse
 
 _DEFAULTS = {"run": "", "episodes": "20", "seed": "1000", "video": "false", "device": "auto"}
 

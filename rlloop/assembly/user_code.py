@@ -16,9 +16,9 @@ from rlloop.envs.actions import Actions
 from rlloop.models.modules import Modules
 from rlloop.protocols import Planner
 from rlloop.settings.config import ModelConfig, PlannerConfig
-from rlloop.settings.schema import unknown_key
 from rlloop.support.errors import UserError
 from rlloop.support.imports import check_arguments, locate
+from rlloop.support.schema import unknown_key
 
 
 def make_planner(config: PlannerConfig, action_dim: int, device: torch.device, horizon: int) -> Planner:

@@ -1,89 +1,105 @@
-"""A table's cells as numbers and times. What cannot be read becomes NaN; what could be read two ways is refused."""
+"""A table's cells as numbers. What is no number becomes NaN; what could be read two ways is refused."""
 
 import math
 import re
-from collections.abc import Sequence
-from datetime import UTC, datetime
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from rlloop.data.columns import Text
 from rlloop.support.errors import UserError
 
-Cells = Sequence[str | None]
-
-_WORDS = {"true": 1.0, "false": 0.0}
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
-_CLOCK = r"(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?([ap]m)?"
-_DATE = re.compile(rf"(?:(\d{{1,4}})[./ -](\d{{1,2}}|[a-z]{{3}})[./ -](\d{{1,4}}),?(?:[ t]+|$))?(?:{_CLOCK})?")
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-
-
-def numbers(columns: dict[str, Cells]) -> dict[str, np.ndarray]:
-    """The columns come from one file, so they share one decimal mark."""
-    commas = [(name, c.strip()) for name, cells in columns.items() for c in cells if c and "," in c and _has_digit(c)]
-    decimal = any("." not in cell[cell.index(",") :] and not _THOUSANDS.fullmatch(cell) for _, cell in commas)
-    if (
-        commas
-        and not decimal
-        and not any(c and "." in c and _has_digit(c) for cells in columns.values() for c in cells)
-    ):
-        name, cell = commas[0]
-        raise UserError(f"the comma of {cell} in {name} may mark decimals or thousands: save it with decimal points")
-    return {name: np.array([_number(cell, decimal) for cell in cells]) for name, cells in columns.items()}
+_WORDS = {"true": 1.0, "false": 0.0, "on": 1.0, "off": 0.0, "yes": 1.0, "no": 0.0}
+_GROUPS = "' \N{RIGHT SINGLE QUOTATION MARK}"  # thousands marks that are never decimal marks
+_QUANTITY = re.compile(
+    rf"(?P<sign>[-+(]?) ?(?P<currency>[$€£]?) ?(?P<late>-?)"
+    rf"(?P<digits>\d{{1,3}}(?:[{_GROUPS}]\d{{3}})+(?:[.,]\d*)?|[.,]?\d[\d.,]*)(?P<power>[eE][-+]?\d+)?"
+    r"(?: ?(?P<unit>(?:[^\W\d_]|[°%‰℃℉$€£])[^\s()]*(?: [^\W\d_]+)?))?(?P<close>[-)]?)"
+)
+_GROUPED = {mark: re.compile(rf"[1-9]\d{{0,2}}(?:[{mark}]\d{{2,3}})*[{mark}]\d{{3}}") for mark in ".,"}
 
 
-def times(name: str, cells: Cells) -> np.ndarray:
-    """In seconds. Of day-first and month-first, it takes the one that reads more rows, or else spans less time."""
-    texts = [(cell or "").strip() for cell in cells]
-    if 2 * sum(not math.isnan(_number(text, "," in text)) for text in texts[:100]) > sum(map(bool, texts[:100])):
-        return _in_seconds(numbers({name: cells})[name])
-    readings = [np.array([_time(text, day_first) for text in texts]) for day_first in (True, False)]
-    if np.isnan(readings).all():
-        raise UserError(f"{name} holds {texts[0]!r}, and must be seconds or dates such as 2026-03-02 06:00:00")
-    return min(readings, key=lambda t: (np.isnan(t).sum(), np.nansum(np.abs(np.diff(t)))))
+class Quantities(NamedTuple):
+    values: np.ndarray  # [N]
+    unit: str
 
 
-def _in_seconds(clock: np.ndarray) -> np.ndarray:
-    """A spreadsheet counts days since 1900. Its steps are whole seconds, and odd numbers if read as seconds."""
-    known = clock[np.isfinite(clock)]
-    step = float(np.median(np.abs(np.diff(known)))) if len(known) > 1 else 1.0
-    seconds, milliseconds = (abs(x - max(1, round(x))) < 0.01 for x in (step * 86400, step * 1000))
-    return np.round(clock * 86400) if seconds and not milliseconds and 30_000 < known[0] < 80_000 else clock
+def numbers(name: str, cells: Sequence[str], source: Text) -> np.ndarray:
+    return quantities(name, cells, source).values
 
 
-def _has_digit(cell: str) -> bool:
-    return cell.strip()[-1:].isdigit()
+def quantities(name: str, cells: Sequence[str], source: Text) -> Quantities:
+    """A column has one unit. A cell such as 1.250 follows the column's decimal mark, or else the file's."""
+    found = {cell: _QUANTITY.fullmatch(_tidy(cell)) for cell in dict.fromkeys(cells)}
+    matches = {cell: match for cell, match in found.items() if match}
+    units = {match["currency"] + (match["unit"] or ""): cell for cell, match in reversed(matches.items())}
+    if len({unit.casefold() for unit in units}) > 1:
+        first, second = sorted(units.values(), key=cells.index)[:2]
+        raise UserError(f"{name} has {first.strip()!r} and {second.strip()!r}: give all of its cells in one unit")
+    mark = _decimal_mark(name, [match["digits"] for match in matches.values()], source)
+    values = {
+        cell: _value(match, mark) if match else _WORDS.get(_tidy(cell).lower(), math.nan)
+        for cell, match in found.items()
+    }
+    return Quantities(np.fromiter(map(values.__getitem__, cells), float, len(cells)), next(iter(units), ""))
 
 
-def _number(cell: str | None, decimal_comma: bool) -> float:
-    text = "".join((cell or "").split()).replace("\N{MINUS SIGN}", "-").lower()
-    if "," in text:
-        text = text.replace(".", "").replace(",", ".") if decimal_comma else text.replace(",", "")
-    try:
-        number = _WORDS[text] if text in _WORDS else float(text)
-    except ValueError:
-        return math.nan
-    return number if abs(number) < 3e38 else math.nan
+def is_number(cell: str) -> bool:
+    match = _QUANTITY.fullmatch(_tidy(cell))
+    return match is not None and not math.isnan(_value(match, "."))
 
 
-def _time(text: str, day_first: bool) -> float:
-    try:
-        if text[4:5] == "-" and text[7:8] == "-" and text[-1] not in "mM" and text[12:13] != ":":
-            moment = datetime.fromisoformat(text)
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-        if not text or not (match := _DATE.fullmatch(text.lower())):
+def _tidy(cell: str) -> str:
+    """Less a spreadsheet's ways of marking a cell as text."""
+    text = " ".join(cell.split()).replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-").removeprefix("'")
+    return text[2:-1] if text.startswith('="') else text
+
+
+def _own_mark(digits: str) -> str | None:
+    """The decimal mark, if the number alone shows it."""
+    dot, comma = digits.rfind("."), digits.rfind(",")
+    if dot == comma or not digits[-1].isdigit():
+        return None
+    last, other = ".," if dot > comma else ",."
+    if not _GROUPED[last].fullmatch(digits):
+        return last
+    return other if digits.count(last) > 1 else None
+
+
+def _shown_mark(digits: Iterable[str]) -> str | None:
+    marks = set(map(_own_mark, digits)) - {None}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def _decimal_mark(name: str, digits: list[str], source: Text) -> str:
+    doubtful = [one for one in digits if one[-4:-3] in (".", ",") and _own_mark(one) is None]
+    if not doubtful:
+        return "."
+    others = (_QUANTITY.fullmatch(_tidy(cell)) for cell in source.sample)
+    elsewhere = (match["digits"] for match in others if match and not math.isnan(_value(match, ".")))
+    if mark := _shown_mark(digits) or _shown_mark(elsewhere):
+        return mark
+    with_comma = [one for one in doubtful if "," in one]
+    # A point is decimal, unless 999 stands beside 1.000, or a file with semicolons may be grouping its thousands.
+    grouping = source.separator == ";" and not any(re.search(r"^\d{4}", cell.strip()) for cell in source.sample)
+    if with_comma or grouping or any(one.isdigit() and len(one) == 3 for one in digits):
+        cell, word = (with_comma[0], "comma") if with_comma else (doubtful[0], "point")
+        raise UserError(f"the {word} of {cell} in {name} may mark decimals or thousands: save it with other decimals")
+    return "."
+
+
+def _value(match: re.Match[str], usual: str) -> float:
+    digits = match["digits"]
+    if not digits.replace(".", "", 1).isdigit() or usual != ".":
+        mark = _own_mark(digits) or usual
+        other = "," if mark == "." else "."
+        whole, _, fraction = digits.partition(mark)
+        if (other in whole and not _GROUPED[other].fullmatch(whole)) or (fraction and not fraction.isdigit()):
             return math.nan
-        first, middle, last, hours, minutes, seconds, half = match.groups()
-        hour = int(hours or 0) if half is None else int(hours) % 12 + 12 * (half == "pm")
-        clock = 3600 * hour + 60 * int(minutes or 0) + float((seconds or "0").replace(",", "."))
-        if first is None:
-            return clock
-        second = int(middle) if middle.isdigit() else _MONTHS.index(middle) + 1
-        year, month, day = int(last), second, int(first)
-        if len(first) == 4:
-            year, day = day, year
-        elif middle.isdigit() and not day_first:
-            month, day = day, month
-        return datetime(year + 2000 * (year < 100), month, day, tzinfo=UTC).timestamp() + clock
-    except ValueError:
+        digits = re.sub(r"\D", "", whole) + "." + fraction
+    if (match["sign"] == "(") != (match["close"] == ")"):
         return math.nan
+    number = float(digits + (match["power"] or ""))
+    negative = match["sign"] in ("-", "(") or match["late"] or match["close"]
+    return math.nan if not number < 3e38 else -number if negative else number

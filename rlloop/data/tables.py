@@ -3,54 +3,57 @@
 import glob
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from rlloop.data import cells
+from rlloop.data import cells, times
 from rlloop.data.buffer import ReplayBuffer
+from rlloop.data.changes import resampled
 from rlloop.data.checks import Checks
 from rlloop.data.columns import SUFFIXES, read_columns
 from rlloop.data.datasets import Dataset, Reward, check_room, digest_of
+from rlloop.data.outliers import CAUSES, UNREAD, screen
+from rlloop.data.regression import actions_are_late, runs
+from rlloop.data.signals import Signals
 from rlloop.support.errors import UserError
 
-_UNEVEN = 0.5  # a step that differs from the usual one by more than this share of it is a gap
 _FEWEST = 20  # steps that make a log
-
-
-@dataclass
-class Signals:
-    """With a table these are column names. With an env, the lists hold positions or keys of the observation."""
-
-    outputs: list[int | str]
-    setpoints: list[int | str]
-    disturbances: list[int | str]
-    actions: list[int | str]
-    time: str | None
-    reward: str | None
-    episode: str | None
-    terminated: str | None
-
-    @property
-    def observed(self) -> list[str]:
-        return [str(name) for name in (*self.outputs, *self.setpoints, *self.disturbances)]
+_NAMED, _LISTED = 5, 1000  # stretches of rows left out that a warning names, and that the report does
 
 
 class Log(NamedTuple):
-    """The readable rows of all files."""
+    """The usable rows of all files."""
 
     obs: np.ndarray  # [N,O]
     actions: np.ndarray  # [N,V]
     rewards: np.ndarray  # [N]
     ends: np.ndarray  # [N] bool
     ages: np.ndarray  # [N] earlier rows in the same segment
+    measured: np.ndarray  # [N] false where an output is interpolated, to serve as the past of later rows
     numbers: np.ndarray  # [N] of the rows under the header, from 1
     total: int  # rows read, the others included
     sample_time: float | None
+    left_out: list[dict[str, Any]]  # stretches with a bad cell
+
+    @property
+    def known(self) -> np.ndarray:
+        """[N]: whether the step to the next row was measured at both ends."""
+        return np.append((self.ages[1:] > 0) & self.measured[1:] & self.measured[:-1], False)
+
+
+class _Rows(NamedTuple):
+    values: np.ndarray  # [N,C]
+    times: np.ndarray  # [N]
+    episodes: np.ndarray  # [N] a code for each label
+    files: np.ndarray  # [N] places in the list of files
+    numbers: np.ndarray  # [N]
+
+    def only(self, rows: np.ndarray) -> "_Rows":
+        return _Rows(*(column[rows] for column in self))
 
 
 def is_table(sources: Sequence[str]) -> bool:
@@ -73,33 +76,79 @@ class Table(Dataset):
         with self._naming():
             if not (signals.outputs and signals.actions):
                 raise UserError("a table needs its columns named: signals.outputs=[...] signals.actions=[...]")
-            observed, moved = signals.observed, list(map(str, signals.actions))
-            numeric = [*observed, *moved, *filter(None, (signals.reward, signals.terminated))]
+            numeric = [
+                *signals.observed,
+                *map(str, signals.actions),
+                *filter(None, (signals.reward, signals.terminated)),
+            ]
             if len({name.strip() for name in numeric}) < len(numeric):
                 raise UserError("a column has two roles in signals.*")
-            files = [self._read(path, numeric) for path in self._files()]
-            table, times, episodes, numbers = (np.concatenate(part) for part in zip(*files, strict=True))
-            readable = np.isfinite(table).all(1) & np.isfinite(times)
-            ends = table[:, -1] > 0 if signals.terminated else np.zeros(len(table), bool)
-            joined = readable[:-1] & readable[1:] & ~ends[:-1] & (episodes[:-1] == episodes[1:])
-            joined &= np.abs(np.diff(numbers)) == 1
-            steps = np.diff(times)
-            usual = float(np.median(steps[joined])) if joined.any() else 1.0
-            if usual <= 0:
-                raise UserError(
-                    f"most rows repeat the {signals.time} of the one before: save it to the second or finer"
-                )
-            joined &= np.abs(steps - usual) <= _UNEVEN * usual
-            if joined.sum() < _FEWEST:
-                raise UserError(f"only {joined.sum()} of its rows follow a readable one, and it needs {_FEWEST}")
-            places = np.arange(len(table))
-            ages = places - np.maximum.accumulate(np.where(np.append(False, joined), 0, places))
-            obs, actions, rest = np.split(table[readable], [len(observed), len(observed) + len(moved)], 1)
-            if (still := np.ptp(actions, axis=0) == 0).any():
-                raise UserError(f"{moved[still.argmax()]} never moves, so the log cannot show what it does")
+            files = [self._read(path, i, numeric) for i, path in enumerate(self._files())]
+            rows = _Rows(*map(np.concatenate, zip(*files, strict=True)))
+            return self._screened(_once(rows) if signals.clock else rows, numeric)
+
+    def _screened(self, rows: _Rows, names: list[str]) -> Log:
+        signals, table, observed = self.signals, rows.values, len(self.signals.observed)
+        width, clock = observed + len(signals.actions), " and ".join(signals.clock)
+        ends = table[:, -1] > 0 if signals.terminated else np.zeros(len(table), bool)
+        follows = ~ends[:-1] & (np.diff(rows.episodes) == 0) & (np.diff(rows.files) == 0)
+        usual, joined = times.sample_time(clock, np.where(follows, np.diff(rows.times), np.nan))
+        if 2 * joined.sum() < follows.sum():
+            raise UserError(f"most steps of {clock} are not near one length: export it at a fixed sample time")
+        causes = np.isnan(table) * np.uint8(UNREAD)
+        causes[:, :width] = screen(table[:, :width], joined, signals)
+        measured = ~causes.any(1) & np.isfinite(rows.times)
+        if (count := (joined & measured[:-1] & measured[1:]).sum()) < max(_FEWEST, joined.sum() / 10):
+            worst = int((causes > 0).sum(0).argmax())
+            bad = causes[causes[:, worst] > 0, worst]
+            why = f": {names[worst]} {CAUSES[np.bincount(bad).argmax()]} in {len(bad):,} rows" if len(bad) else ""
+            raise UserError(f"only {count} of its rows follow a readable one, and it needs {_FEWEST}, and a tenth{why}")
+        usable = measured | self._interpolate(table, causes, measured, joined)
+        joined &= usable[:-1] & usable[1:]
+        places = np.arange(len(table))
+        ages = places - np.maximum.accumulate(np.where(np.append(False, joined), 0, places))
+        obs, actions, rest = np.split(table[usable], [observed, width], 1)
+        if (still := np.ptp(actions, axis=0) == 0).any():
+            raise UserError(f"{signals.actions[still.argmax()]} never moves, so the log cannot show what it does")
         rewards = rest[:, 0] if signals.reward else np.zeros(len(obs))
-        kept = (ends[readable], ages[readable], numbers[readable])
-        return Log(obs, actions, rewards, *kept, len(table), usual if signals.time else None)
+        kept = (x[usable] for x in (ends, ages, measured, rows.numbers))
+        left_out = self._stretches(rows, np.column_stack([causes, np.isnan(rows.times) * UNREAD]), [*names, clock])
+        log = Log(obs, actions, rewards, *kept, len(table), usual if signals.clock else None, left_out)  # type: ignore[call-arg]
+        if actions_are_late(obs, actions, log.known):
+            raise UserError("its actions are a row late: a row must hold the action that came after its reading")
+        return log
+
+    def _interpolate(
+        self, table: np.ndarray, causes: np.ndarray, measured: np.ndarray, joined: np.ndarray
+    ) -> np.ndarray:
+        """Fills short gaps in the outputs, so that the rows after them keep their past. Gives the rows filled."""
+        signals, count, filled = self.signals, len(self.signals.outputs), np.zeros(len(table), bool)
+        inside = np.pad(joined, 1)
+        for start, end in () if signals.reward else runs(~measured):  # a reward may be made of the bad reading
+            if end - start <= (signals.max_missing or 0) and inside[start : end + 1].all():
+                filled[start:end] = not causes[start:end, count:].any()
+        periods = signals.by_column("periods", signals.observed)
+        for i in range(count if filled.any() else 0):
+            good, wanted = np.flatnonzero(causes[:, i] == 0), np.flatnonzero(filled & (causes[:, i] > 0))
+            values = np.unwrap(table[good, i], period=periods[i]) if i in periods else table[good, i]
+            table[wanted, i] = (
+                np.interp(wanted, good, values) % periods[i] if i in periods else np.interp(wanted, good, values)
+            )
+        return filled
+
+    def _stretches(self, rows: _Rows, causes: np.ndarray, names: list[str]) -> list[dict[str, Any]]:
+        files = self._files()
+        found = [
+            (start, end - 1, name, CAUSES[cause])
+            for column, name in zip(causes.T, names, strict=True)
+            for cause in np.unique(column[column > 0])
+            for start, end in runs(column == cause)[:_LISTED]
+        ]
+        return [
+            {"file": files[rows.files[first]].name, "rows": sorted(rows.numbers[[first, last]].tolist())}
+            | {"column": name, "cause": cause}
+            for first, last, name, cause in sorted(found)[:_LISTED]
+        ]
 
     def spaces(self) -> tuple[Space, Space | None, int]:
         obs, actions = self.log.obs, self.log.actions.astype(np.float32)
@@ -114,16 +163,18 @@ class Table(Dataset):
         except UserError:
             return None
 
-    def counts(self) -> dict[str, int]:
+    def counts(self) -> dict[str, Any]:
         log = self.log
-        used = self._stepping() | (log.ages > 0)
-        segments = int((used & (log.ages == 0)).sum())
-        return {"rows_used": int(used.sum()), "rows_dropped": log.total - int(used.sum()), "segments": segments}
+        follows = np.append(False, log.known[:-1])
+        used = log.known | log.ends | follows
+        counts = {"rows_used": used.sum(), "rows_dropped": log.total - used.sum(), "segments": (used & ~follows).sum()}
+        return {name: int(count) for name, count in counts.items()} | {"left_out": log.left_out}
 
     def fill(
         self, buffer: ReplayBuffer, observation_space: Space, action_space: Space, reward: Reward | None = None
     ) -> None:
-        log, checks, kept = self.log, Checks(observation_space, action_space), self._stepping()
+        log, checks = self.log, Checks(observation_space, action_space)
+        kept = np.append(log.ages[1:] > 0, False) | log.ends
         with self._naming():
             check_room(int(kept.sum()), buffer)
             obs = checks.observations("the signals", log.obs)
@@ -133,16 +184,16 @@ class Table(Dataset):
             after = np.where(log.ends[:, None], obs, np.roll(obs, -1, 0))
             cut = ~log.ends & ~np.append(kept[1:], False)
             columns = (obs, checks.actions("the actions", log.actions), log.rewards, after, log.ends, cut)
-            buffer._extend(*(column[kept] for column in columns), next_missing=log.ends[kept])
-        counts = self.counts()
+            buffer._extend(*(column[kept] for column in columns), next_missing=~log.known[kept])
+        counts, files = self.counts(), len(self._files())
         told = f"{counts['rows_dropped']:,} row(s) are left out, and the rest fall in {counts['segments']:,} segment(s)"
-        expected = len(self._files()) if not (self.signals.episode or self.signals.terminated) else counts["segments"]
-        for doubt in [*checks.doubts, *[told] * (counts["rows_dropped"] > 0 or counts["segments"] > expected)]:
-            warnings.warn(f"dataset={self.name}: {doubt}", stacklevel=2)
-
-    def _stepping(self) -> np.ndarray:
-        """Which rows make a transition."""
-        return np.append(self.log.ages[1:] > 0, False) | self.log.ends
+        for one in log.left_out[:_NAMED]:
+            where = " to ".join(map(str, dict.fromkeys(one["rows"]))) + f" of {one['file']}" * (files > 1)
+            told += f"; {one['column']} {one['cause']} in row {where}"
+        expected = files if not (self.signals.episode or self.signals.terminated) else counts["segments"]
+        if counts["rows_dropped"] or counts["segments"] > expected:
+            more = "; fit.json lists more" * (len(log.left_out) > _NAMED)
+            warnings.warn(f"dataset={self.name}: {told}{more}", stacklevel=2)
 
     def _files(self) -> list[Path]:
         files: list[Path] = []
@@ -153,19 +204,38 @@ class Table(Dataset):
             files += found
         return list(dict.fromkeys(files))
 
-    def _read(self, path: Path, numeric: list[str]) -> tuple[np.ndarray, ...]:
-        """One file's numbers[N,C], times, episodes and row numbers, oldest first."""
-        time, episode = self.signals.time, self.signals.episode
-        text = read_columns(path, [*numeric, *filter(None, (time, episode))])
-        columns = cells.numbers({name: text[name] for name in numeric})
-        for name, column in columns.items():
-            if np.isnan(column).all():
-                raise UserError(
-                    f"{name} holds no number in {path.name}" + "".join(f", but {c!r}" for c in text[name][:1])
-                )
-        numbers = np.arange(1, len(text[numeric[0]]) + 1)
-        times = cells.times(time, text[time]) if time else numbers.astype(float)
-        episodes = np.array([f"{path}:{cell}" for cell in text[episode]] if episode else [str(path)])
-        codes = np.resize(np.array([hash(label) for label in episodes]), len(numbers))
-        order = -1 if (np.diff(times) < 0).sum() > (np.diff(times) > 0).sum() else 1  # newest first
-        return tuple(x[::order] for x in (np.column_stack(list(columns.values())), times, codes, numbers))
+    def _read(self, path: Path, place: int, numeric: list[str]) -> _Rows:
+        """Oldest first."""
+        signals, episode = self.signals, self.signals.episode
+        if signals.tag is not None and signals.value is not None:
+            if episode:
+                raise UserError("signals.episode does not work with signals.tag: give each episode its own file")
+            text = read_columns(path, [signals.tag, signals.value, *signals.clock])
+            values, clock, numbers = resampled(
+                text, times.seconds(signals.clock, text), signals.tag, signals.value, numeric
+            )
+        else:
+            text = read_columns(path, [*numeric, *signals.clock, *filter(None, [episode])])
+            values = np.column_stack([cells.numbers(name, text.cells[name], text) for name in numeric])
+            numbers = clock = np.arange(1, len(values) + 1)
+        for name in np.compress(np.isnan(values).all(0), numeric):
+            shown = "".join(f", but {cell!r}" for cell in text.cells.get(name, [])[:1])
+            raise UserError(f"{name} holds no number in {path.name}{shown}")
+        if signals.clock and signals.tag is None:
+            clock = times.seconds(signals.clock, text)
+        labels = [hash(cell.strip()) for cell in text.cells[episode]] if episode else np.zeros(len(values), int)
+        rows = _Rows(values, clock.astype(float), np.array(labels), np.full(len(values), place), numbers)
+        back, forth = (np.diff(clock) < 0).sum(), (np.diff(clock) > 0).sum()
+        if min(back, forth) > len(clock) / 10:  # sorted by something else
+            return rows.only(np.lexsort((clock, rows.episodes)))
+        return rows.only(np.arange(len(clock))[:: -1 if back > forth else 1])
+
+
+def _once(rows: _Rows) -> _Rows:
+    """Less the exact repeats that overlapping exports leave. Rows that only share a stamp stay."""
+    stamps = np.column_stack([rows.times, np.unique(rows.episodes, return_inverse=True)[1]])
+    if len(np.unique(rows.times)) == len(rows.times):
+        return rows
+    first = np.unique(np.column_stack([stamps, np.nan_to_num(rows.values, nan=np.inf)]), axis=0, return_index=True)[1]
+    repeats, shared = len(stamps) - len(first), len(stamps) - len(np.unique(stamps, axis=0))
+    return rows.only(np.sort(first)) if 2 * repeats > shared else rows

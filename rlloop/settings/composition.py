@@ -21,10 +21,10 @@ from rlloop.planners._names import NAMES
 from rlloop.run.folder import saved_config
 from rlloop.settings.loader import Loader
 from rlloop.settings.overrides import added, key_of, prepare
-from rlloop.settings.schema import unknown_key
 from rlloop.support.errors import UserError
 from rlloop.support.imports import locate
 from rlloop.support.keys import dotted
+from rlloop.support.schema import unknown_key
 
 Tree = dict[str, Any]
 
@@ -54,7 +54,7 @@ def resolve(tree: Tree, overrides: Sequence[str], folder: Path) -> tuple[Tree, P
     saved = saved_config(folder)
     if saved is None:
         raise UserError(f"resume={tree['resume']}: there is no run in that folder")
-    return _overlay(saved, tree, overrides), folder
+    return _overlay(saved, tree, overrides) | {"resume": str(folder)}, folder
 
 
 def amend(saved: Tree, overrides: Sequence[str]) -> Tree:

@@ -5,12 +5,13 @@ from dataclasses import asdict, dataclass, field
 from functools import reduce
 from typing import Annotated, Any, Literal
 
-from rlloop.data.tables import Signals, is_table
+from rlloop.data.signals import Signals
+from rlloop.data.tables import is_table
 from rlloop.planners._names import NAMES
 from rlloop.settings.recipes import PLAIN, left_open, with_settings
-from rlloop.settings.schema import Range, parse
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
+from rlloop.support.schema import Range, parse
 
 Count = Annotated[int, Range(0)]
 Positive = Annotated[int, Range(1)]
@@ -19,7 +20,7 @@ Weight = Annotated[float, Range(0)]
 Rate = Annotated[float, Range(1e-12, 1)]
 Widths = list[Annotated[int, Range(1, 8192)]]
 
-_COLUMNS = ("time", "reward", "episode", "terminated")
+_COLUMNS = ("time", "reward", "episode", "terminated", "tag")
 # Everything else shapes training, so it is fixed for the life of a run.
 MAY_CHANGE = (
     "steps",
@@ -34,6 +35,8 @@ MAY_CHANGE = (
     "checkpoint",
     "resume",
 )
+# What an operator asks of a running controller. These change only by name, so that no default drops a limit.
+ON_REQUEST = ("limits", "move_cost", "signals.ranges", "signals.max_missing")
 
 
 @dataclass
@@ -72,6 +75,7 @@ class ModelConfig:
     linear: bool
     resolution: Annotated[int, Range(0, 128)]
     code: Annotated[int, Range(1, 512)]
+    pixel_bytes: Annotated[int, Range(1, 2)]
     members: Annotated[int, Range(1, 1024)]
     hidden: Widths
     particles: Positive
@@ -201,6 +205,16 @@ class Config:
         return self.from_table or bool(self.signals.setpoints or self.signals.disturbances)
 
     @property
+    def has_signals(self) -> bool:
+        """Whether the user named them, so that the model judges each reading and predicts through missing ones."""
+        return self.is_plant and self.signals.max_missing is not None
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether it may drive equipment, and so must not act on an untrained model."""
+        return self.has_signals or self.limits.on_state or self.limits.move is not None
+
+    @property
     def model_only(self) -> bool:
         """Whether nothing says what a table's steps are worth."""
         return self.from_table and not (self.reward or self.signals.reward or self.signals.setpoints)
@@ -238,7 +252,9 @@ def parse_config(tree: dict[str, Any]) -> Config:
         raise UserError("model.kwargs are for model.network, which is not set")
     signals = config.signals
     if not config.from_table and (signals.outputs or signals.actions or any(map(vars(signals).get, _COLUMNS))):
-        raise UserError("only signals.setpoints and signals.disturbances apply without a table as dataset=")
+        raise UserError(
+            "signals.outputs, actions and the names of other columns do not apply without a table as dataset="
+        )
     if len(config.sources) > 1 and not config.from_table:
         raise UserError("only tables can be given as a list in dataset=")
     if (config.env.action_low is None) != (config.env.action_high is None):
@@ -246,8 +262,9 @@ def parse_config(tree: dict[str, Any]) -> Config:
     return config
 
 
-def fixed_differences(saved: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+def fixed_differences(saved: dict[str, Any], wanted: dict[str, Any], resumed: bool = False) -> list[str]:
     """What stops `wanted` from continuing a run that has the config `saved`."""
     old, new = dotted(saved), dotted(wanted)
-    keys = [key for key in old | new if old.get(key) != new.get(key) and not under(key, MAY_CHANGE)]
+    free = MAY_CHANGE + ON_REQUEST * resumed
+    keys = [key for key in old | new if old.get(key) != new.get(key) and not under(key, free)]
     return [f"{key} is {old.get(key)!r} there and {new.get(key)!r} here" for key in keys]

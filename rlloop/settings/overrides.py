@@ -16,6 +16,7 @@ from rlloop.support.keys import under
 Overrides = Sequence[str] | Mapping[str, Any]
 
 _PATH_KEYS = ("resume", "dataset", "hydra.run.dir", "hydra.sweep.dir")
+_BY_COLUMN = ("signals.ranges", "signals.periods")  # they reach Hydra as text, which the schema reads
 _OPEN_ENDED = ("env.kwargs", "model.kwargs", "planner")  # their keys are checked by whatever takes them
 
 
@@ -26,18 +27,19 @@ def key_of(override: str) -> str:
 def listed(overrides: Overrides) -> list[str]:
     """A list or a dict -> `key=value` strings. A `--config-dir` becomes Hydra's search path."""
     if isinstance(overrides, Mapping):
-        return list(_entries(overrides))
+        return _gathered(list(_entries(overrides)))
     if isinstance(overrides, str):
         raise UserError(f"overrides is a list of strings, such as {overrides.split()}, or a dict")
     if strays := [override for override in overrides if not isinstance(override, str)]:
         raise UserError(f"an override is text such as 'steps=1000', not {strays[0]!r}")
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("-cd", "--config-dir", nargs="?", const="")
-    flags, rest = parser.parse_known_args(overrides)
+    flags, rest = parser.parse_known_args(_gathered(overrides))
     return rest if flags.config_dir is None else [*rest, *_entries({"--config-dir": flags.config_dir})]
 
 
 def prepare(overrides: Sequence[str], sweep: bool = False) -> list[str]:
+    overrides = _gathered(overrides)
     keys = {key_of(override) for override in overrides}
     own_env = "env" not in keys and keys & {"env.id", "env.action_low", "signals.outputs"}
     overrides = [added(override) if under(key_of(override), ("model.kwargs",)) else override for override in overrides]
@@ -47,6 +49,18 @@ def prepare(overrides: Sequence[str], sweep: bool = False) -> list[str]:
 def added(override: str) -> str:
     """The same, for a key that may be new."""
     return override if override.startswith("~") else f"++{override.lstrip('+')}"
+
+
+def _gathered(overrides: Sequence[str]) -> list[str]:
+    """Each mapping by column becomes one override, however it was written."""
+    entries: dict[str, list[str]] = {}
+    for override in overrides:
+        name, value = key_of(override), override.partition("=")[2]
+        for key in (key for key in _BY_COLUMN if under(name, (key,))):
+            whole = "" if value == "null" else value.replace("\\'", "'").strip("'\"{} ")
+            entries.setdefault(key, []).append(whole if name == key else f"{name[len(key) + 1 :]}:{value}")
+    gathered = [f"{key}={_text('{' + ','.join(filter(None, parts)) + '}')}" for key, parts in entries.items()]
+    return [*(override for override in overrides if not under(key_of(override), _BY_COLUMN)), *gathered]
 
 
 def _entries(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
@@ -87,6 +101,7 @@ def _quoted(override: str, sweep: bool) -> str:
     if (
         under(key_of(key), ("signals", "dataset"))
         and value
+        and key_of(key) != "signals.max_missing"
         and not (sweep or set("'\"") & set(value) or value == "null")
     ):
         # Columns have names such as `Flow (l/min)`. Only a number stays one, as a position.

@@ -9,7 +9,8 @@ import pytest
 
 from rlloop import ReplayBuffer, UserError
 from rlloop.data import columns
-from rlloop.data.tables import Signals, Table
+from rlloop.data.signals import Signals
+from rlloop.data.tables import Table
 
 START, HEADER = datetime(2026, 3, 2, 23, 57), ["time", "Level (m)", "Flow", "mode"]
 
@@ -55,6 +56,8 @@ def parquet():
         lambda: write([[a, f'"{float(b):,}"', c, d] for a, b, c, d in rows()]),
         lambda: write([[a, f"1.{b[1:]}", c, d] for a, b, c, d in commas(rows())], separator=";"),
         lambda: write(encoding="utf-8-sig", newline="\r\n"),
+        lambda: write(encoding="utf-16"),
+        lambda: write(header=[*HEADER[:3], "°C"], encoding="cp1252"),
         lambda: write(title="Unit 3, exported\n\n"),
         lambda: write(commas(rows()), separator=";", title="Unit 3;;;\n;;;\n"),
         lambda: write([*rows()[:9], [""], ["", "", "", ""], *rows()[9:], [""]]),
@@ -81,17 +84,22 @@ def test_gaps_and_bad_cells_split_the_log_and_are_counted():
     body[10][1], body[30][2], body[32][0], body[5][3] = "Bad", "", "never", ""
     body[60][0] = (START + timedelta(seconds=604)).isoformat()  # late, but by less than half a step
     log, buffer = table(write(body[:50] + body[53:])), ReplayBuffer(80, 1, 1)
-    assert log.counts() == {"rows_used": 73, "rows_dropped": 4, "segments": 4}
+    left_out = [
+        {"file": "log.csv", "rows": [row, row], "column": column, "cause": "is no number"}
+        for row, column in ((11, "Level (m)"), (31, "Flow"), (33, "time"))
+    ]
+    assert log.counts() == {"rows_used": 73, "rows_dropped": 4, "segments": 4, "left_out": left_out}
     with pytest.warns(UserWarning, match="4 row.* left out.* 4 segment"):
         log.fill(buffer, *log.spaces()[:2])
-    assert [len(episode.actions) for episode in buffer.episodes()] == [9, 18, 16, 26]
-    assert (buffer.next_states[:69] - buffer.states[:69] == 0.25).all()
+    assert [len(episode.actions) for episode in buffer.episodes()] == [29, 16, 26]
+    assert buffer.next_missing[:71].nonzero()[:, 0].tolist() == [9, 10]  # no step is learned from the filled cell
+    assert (buffer.next_states[:71] - buffer.states[:71] == 0.25).all()
 
 
 @pytest.mark.filterwarnings("error")
 def test_files_episodes_rewards_and_ends():
-    body = [[*row[:3], "ab"[i >= 15], str(i), str(i == 29)] for i, row in enumerate(rows())]
-    for name in ("a.csv", "b.csv"):
+    for name, some in (("a.csv", rows(80)[:40]), ("b.csv", rows(80)[40:])):
+        body = [[*row[:3], "ab"[i >= 15], str(i), str(i == 29)] for i, row in enumerate(some)]
         write(body, name, header=[*HEADER, "pay", "over"])
     named = {"episode": "mode", "reward": "pay", "terminated": "over"}
     assert seen("*.csv", **named) == seen("a.csv", "b.csv", **named)
@@ -113,8 +121,6 @@ def test_files_episodes_rewards_and_ends():
         (lambda: write(rows(date="day %j")), "must be seconds or dates"),
         (lambda: write(rows(9)), "it needs 20"),
         (lambda: write([]), "holds no number"),
-        (lambda: write(encoding="utf-16"), "not UTF-8"),
-        (lambda: write(header=[*HEADER[:3], "°C"], encoding="cp1252"), "not UTF-8"),
         (lambda: write(name="log.parquet"), "cannot be read"),
         (lambda: "absent.csv", "no table at"),
     ],

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, is_dataclass
 from types import UnionType
@@ -43,10 +44,25 @@ def parse(kind: Any, value: Any, key: str = "") -> Any:
         items = value if isinstance(value, list) else [value]
         return [parse(args[0], item, f"{key}[{i}]") for i, item in enumerate(items)]
     if origin is dict:
-        return _expect(value, dict, "a mapping", key)
+        if args[1] is Any:
+            return _expect(value, dict, "a mapping", key)
+        entries = _expect(read_mapping(value, key) if isinstance(value, str) else value or {}, dict, "a mapping", key)
+        return {str(name): parse(args[1], item, f"{key}.{name}") for name, item in entries.items()}
     if kind in (int, float):
         return _parse_number(kind, value, key)
     return _expect(value, kind, "true or false" if kind is bool else "text (quote it)", key)
+
+
+def read_mapping(text: str, key: str) -> dict[str, Any]:
+    """{NAME: [1, 2], NAME: 3}. Hydra's own grammar refuses most names that columns have."""
+    entry = r"\s*(.+?)\s*:\s*(\[[^\[\]]*\]|[^,:\[\]]+)\s*(?:,|$)"
+    inside = text.strip().removeprefix("{").removesuffix("}").strip()
+    if re.sub(entry, "", inside):
+        raise UserError(f"{key} must be a mapping such as {{PV:[0,150]}} or {{angle:360}}, not {text}")
+    return {
+        name.strip("'\""): value[1:-1].split(",") if value[0] == "[" else value
+        for name, value in re.findall(entry, inside)
+    }
 
 
 def unknown_key(key: str, known: Iterable[str]) -> UserError:
