@@ -1,5 +1,6 @@
 """The four ways to get a controller."""
 
+import shutil
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -23,7 +24,7 @@ from rlloop.loop import Callback
 from rlloop.planners._names import NAMES
 from rlloop.run import checkpoint
 from rlloop.settings.composition import amend, compose, resolve
-from rlloop.settings.config import Config, parse_config
+from rlloop.settings.config import ON_REQUEST, Config, parse_config
 from rlloop.settings.overrides import Overrides, key_of, listed
 from rlloop.settings.recipes import Sizes
 from rlloop.support.errors import UserError
@@ -66,15 +67,22 @@ def online(
         raise UserError("online takes two Gymnasium spaces, for the observations and for the actions")
     given = listed(overrides)
     tree, path = compose(_with_defaults(given, ["env=gym"]))
-    if tree["resume"] is not None and "hydra.run.dir" in map(key_of, given) and not (path / checkpoint.NAME).exists():
-        copy_run(resolve(tree, given, path)[1], path)
-    if (path / checkpoint.NAME).exists():
-        tree["resume"] = str(path)
-    tree, path = resolve(tree, given, path)
-    config = parse_config(tree)
-    with computing(config.threads), ExitStack() as stack:
-        run = open_run(config, path, (observation_space, action_space), stack)
-        return Online((Beside if background else Inline)(run), stack.pop_all())
+    with ExitStack() as stack:
+        copies = tree["resume"] is not None and "hydra.run.dir" in map(key_of, given)
+        with ExitStack() as undo:
+            if copies and not (path / checkpoint.NAME).exists():
+                copy_run(resolve(tree, given, path)[1], path)
+                undo.callback(shutil.rmtree, path, ignore_errors=True)
+                undo.callback(stack.close)
+            if (path / checkpoint.NAME).exists():
+                tree["resume"] = str(path)
+            tree, path = resolve(tree, given, path)
+            config = parse_config(tree)
+            with computing(config.threads):
+                run = open_run(config, path, (observation_space, action_space), stack)
+                agent = Online((Beside if background else Inline)(run), stack.pop_all())
+            undo.pop_all()
+        return agent
 
 
 def load(path: str | Path, device: str = "cpu", overrides: Overrides = (), trust: bool = False) -> Controller:
@@ -138,7 +146,8 @@ def _refuse_changes(config: Config, saved: dict[str, Any], keys: list[str]) -> N
     """A network may be named again, where its class has moved or to vouch for it."""
     old, new = dotted(saved), dotted(config.plain())
     for key in keys:
-        free = key in ("model.network", "model.sample_noise") or (key == "value.kind" and old[key] == new[key])
+        free = under(key, ("model.network", "model.sample_noise", *ON_REQUEST))
+        free |= key == "value.kind" and old[key] == new[key]
         if under(key, ("model", "env", "signals", "value.hidden", "value.kind")) and not free:
             raise UserError(f"{key} cannot change at load time: the weights were learned with the saved setting")
 

@@ -33,6 +33,7 @@ class _State(NamedTuple):
 
     last: Decision
     ages: np.ndarray  # [B] env steps since the episode's start
+    obs: np.ndarray | None = None  # [B,O]
 
 
 class Controller:
@@ -47,7 +48,7 @@ class Controller:
         self.observation_space: Space = parts.observation_space
         self.action_space: Space = parts.actions.space
         self.sample_time: float | None = parts.sample_time
-        self._warned = False
+        self._warned, self._read_back = False, True
         self._seen: Situation | None = None
         self._use(parts)
         self.reset()
@@ -72,19 +73,17 @@ class Controller:
 
     def decide(self, obs: Any, previous_action: Any = None) -> Reasons:
         """The same step as `act`, with its reasons."""
-        step = self._step(obs, previous_action, True)
-        with self._agent.turn.lock, self._computing():
-            return self._explain(self._parts, *step)
+        return self._explained(self._step(obs, previous_action, True))
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
     ) -> tuple[np.ndarray, Any]:
         """As in Stable-Baselines3: call it at every env step, and pass `state` back. It holds repeated actions."""
-        self._need_reward()
+        self._need_model()
         observation = self._reader.in_order(observation)
-        obs = self._reader.many(observation)
+        obs = self._reader.sensed(observation, state and state.obs, batch=True)
         with self._computing():
-            last, ages = state or _State(self._agent.start(len(obs)), np.zeros(len(obs), int))
+            last, ages, _ = state or _State(self._agent.start(len(obs)), np.zeros(len(obs), int))
             if len(ages) != len(obs):
                 raise UserError(f"state is for {len(ages)} envs, but there are {len(obs)} observations")
             ages = np.where(False if episode_start is None else np.ravel(episode_start), 0, ages)
@@ -92,7 +91,7 @@ class Controller:
                 counter = int(ages.max()) // self.action_repeat if deterministic else int(torch.randint(2**31, ()))
                 last = self._agent.act_where(due, Situation(obs, ages == 0, last), self._seed(counter), self._optimism)
         batch = np.array([self._parts.actions.to_env(row) for row in last.action], self.action_space.dtype)
-        return batch if is_batch(self.observation_space, observation) else batch[0], _State(last, ages + 1)
+        return batch if is_batch(self.observation_space, observation) else batch[0], _State(last, ages + 1, obs)
 
     def imagine(self, obs: Any, actions: Any, past: tuple[Any, Any] | None = None) -> Forecast:
         """The model's forecast from one observation under H actions, in the env's units.
@@ -105,9 +104,10 @@ class Controller:
             self._warned = True
             warnings.warn("this model has memory, and without past= the plant is taken to be at rest", stacklevel=2)
         with agent.turn.lock, self._computing(), torch.no_grad():
-            sight = agent.model.see(torch.tensor(reader.one(obs), device=agent.device))
+            sight = agent.model.see(torch.tensor(reader.supposed(obs, self._last_reading), device=agent.device))
             z = agent.model.recall(sight, reader.past(past, agent.model.history - 1))
             sights, *outcome = agent.imagination.forecast(z, given[None])
+            sights = sights + (sight - agent.model.decode(z))  # back in the reading's own turn, if it wraps
             seen, rewards, ended = (x[:, 0].cpu().numpy() for x in (agent.model.show(sights), *outcome))
         return Forecast(seen[:, 1:].copy(), rewards.copy(), ended.copy())
 
@@ -130,26 +130,48 @@ class Controller:
         )
         self._seen = None
 
-    def _step(self, obs: Any, previous_action: Any, followed: bool) -> tuple[Situation | None, Situation, Decision]:
-        """Gives the last situation, this one, and the decision. A refusal changes nothing."""
-        self._need_reward()
+    @property
+    def _last_reading(self) -> np.ndarray | None:
+        return self._seen.obs if self._seen else None
+
+    def _step(
+        self, obs: Any, previous_action: Any, followed: bool, explore: bool = False
+    ) -> tuple[Situation | None, Situation, Decision]:
+        """Gives the last situation, this one, and the decision."""
+        self._need_model(stepping=True)
         with self._computing():
-            now = self._situation(self._reader.one(obs))
+            before, now = self._seen, self._situation(self._reader.sensed(obs, self._last_reading))
+            self._read_back = True
             if previous_action is not None:
-                now = now._replace(
-                    last=now.last._replace(action=self._reader.actions([previous_action], "previous_action"))
-                )
-            decision = self._choose(now, followed)
-        before, self._seen = self._seen, now
-        self._decisions += 1
+                action, self._read_back = self._reader.read_back(previous_action, now.last.action)
+                now = now._replace(last=now.last._replace(action=action))
+            decision = self._choose(now, followed, explore)
+        self._advance(now, decision)
         return before, now, decision
+
+    def _explained(self, step: tuple[Situation | None, Situation, Decision]) -> Reasons:
+        with self._agent.turn.lock, self._computing():
+            return self._explain(self._parts, *step, self._read_back)
+
+    def _advance(self, now: Situation, decision: Decision) -> None:
+        """If the decision is refused, the actuator is taken to be held, and the model goes on predicting."""
+        try:
+            self._agent.verify(now, decision)
+        except UserError:
+            if not now.first[0]:
+                self._commit(now, now.last._replace(carry=decision.carry))
+            raise
+        self._commit(now, decision)
 
     def _situation(self, obs: np.ndarray) -> Situation:
         return Situation(obs, np.array([self._decisions == 0]), self._last)
 
-    def _choose(self, now: Situation, followed: bool) -> Decision:
-        self._last = self._agent.act(now, self._seed(self._decisions), self._optimism, followed)
-        return self._last
+    def _choose(self, now: Situation, followed: bool, explore: bool) -> Decision:
+        return self._agent.act(now, self._seed(self._decisions), self._optimism, followed)
+
+    def _commit(self, now: Situation, decision: Decision) -> None:
+        self._last, self._seen = decision, now
+        self._decisions += 1
 
     def _seed(self, counter: int) -> int:
         return derive_seed(self._parts.config.seed, "control", counter)
@@ -161,6 +183,9 @@ class Controller:
         with self._computing():
             self._parts.rehearse(obs[None], self._optimism)
 
-    def _need_reward(self) -> None:
+    def _need_model(self, stepping: bool = False) -> None:
+        """An agent that learns may take steps before it has one."""
         if self._parts.config.model_only:
             raise UserError("this run is a model only: to act, it needs reward=, signals.reward or signals.setpoints")
+        if self._parts.refusal and not (stepping and self._learns):
+            raise UserError(self._parts.refusal)

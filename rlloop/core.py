@@ -15,6 +15,7 @@ from rlloop.learners.schedule import Schedule
 from rlloop.protocols import Metrics
 
 _LONGEST_WARMUP = 10  # times the usual one, while it waits for episodes to end
+_TRUSTED = 0.5  # a relative error. On pure noise, predicting the mean gives 0.7.
 
 
 @dataclass
@@ -28,6 +29,16 @@ class Progress:
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
     compile_seconds: float = 0.0
+    eval_length: float | None = None
+    eval_success: float | None = None
+    warmup_returns: list[float] = field(default_factory=list)  # of the episodes that ended in the warm-up
+    warmup_reward: float | None = None  # the mean of a step, in those that had not
+
+    @property
+    def warmup_return(self) -> float | None:
+        if self.warmup_returns:
+            return float(np.mean(self.warmup_returns))
+        return None if self.warmup_reward is None or not self.eval_length else self.warmup_reward * self.eval_length
 
     @contextmanager
     def timed(self, clock: str) -> Iterator[None]:
@@ -45,6 +56,19 @@ class Pupil:
     warmup: int
     warmup_episodes: int
     patient: bool  # whether the warm-up lasts until there is something to plan for
+    proven: bool = False  # whether a dataset has shown what the actions do, so that there is no warm-up
+    doubted: int = 0  # rows of a log that did not; they count for nothing, and the model must earn trust after them
+    relative_error: float = 1.0  # the model's held-out error, over that of predicting no change
+
+    @property
+    def trusted(self) -> bool:
+        return self.relative_error < _TRUSTED
+
+    @property
+    def overdue(self) -> bool:
+        """Whether the longest warm-up has not made up for a poor log."""
+        gathered = self.schedule.source.added - self.doubted
+        return bool(self.doubted) and not self.trusted and gathered >= _LONGEST_WARMUP * max(self.warmup, 100)
 
 
 @dataclass
@@ -53,10 +77,12 @@ class Core:
     pupil: Pupil
     log: Callable[[int, Metrics], None]
     reconsider: Callable[[], None]  # called before each round of learning; it may replace `pupil`
+    review: Callable[[], None]  # and after it
     capacity: int
     quitting: QuittingWatch | None = None
     progress: Progress = field(default_factory=Progress)
     _planning: list[Metrics] = field(default_factory=list)
+    _warming_up: bool = False
 
     def phase(self) -> Phase:
         pupil, schedule = self.pupil, self.pupil.schedule
@@ -64,13 +90,20 @@ class Core:
         value, idle = pupil.explorer.agent.value, schedule.idling is not None and schedule.idling.pays
         # With every step so far worth the same, a search around the prior would only idle.
         aimless = pupil.patient and value is not None and bool(value.low == value.high)
-        warming_up = schedule.source.added < wanted or not schedule.rounds or aimless or idle
-        return Phase(warming_up, pupil.explorer.habits.has_limits and schedule.rounds > 0, idle, self._freedom())
+        short = schedule.source.added - pupil.doubted < wanted or (pupil.doubted and not pupil.trusted)
+        warming_up = bool(short and not pupil.proven) or not schedule.rounds or aimless or idle
+        ready = schedule.rounds >= max(schedule.offline_rounds, 1)
+        if pupil.doubted or pupil.explorer.agent.guarded:
+            ready &= not warming_up or (pupil.trusted and not pupil.doubted)
+        guarded = pupil.explorer.habits.has_limits and schedule.rounds > 0
+        return Phase(warming_up, guarded, idle, self._freedom(), pupil.trusted, ready, pupil.proven)
 
-    def choose(self, explorer: Explorer, now: Situation, phase: Phase, followed: bool = False) -> Decision:
+    def choose(
+        self, explorer: Explorer, now: Situation, phase: Phase, followed: bool = False, explore: bool = True
+    ) -> Decision:
         """The first plan of each round is also valued without the bonus, which a planner's own figure includes."""
-        valued = not (self._planning or phase.warming_up)
-        decision = explorer.choose(now, phase, followed or valued)
+        valued, self._warming_up = not (self._planning or phase.warming_up), phase.warming_up
+        decision = explorer.choose(now, phase, followed or valued, explore)
         if not phase.warming_up:
             stats = {name: float(values.mean()) for name, values in decision.stats.items() if name != "best_return"}
             if valued:
@@ -81,8 +114,13 @@ class Core:
         return decision
 
     def conclude(self, ended: Sequence[Ended]) -> None:
+        progress, open_episodes = self.progress, self.recorder.episodes
         if ended:
-            self.progress.pending |= episode_metrics("train", ended)
+            progress.pending |= episode_metrics("train", ended)
+        if self._warming_up and len(progress.warmup_returns) < 1000:
+            progress.warmup_returns += [float(episode.reward) for episode in ended]
+            if steps := sum(episode.steps for episode in open_episodes):
+                progress.warmup_reward = sum(episode.reward for episode in open_episodes) / steps
         if self.quitting:
             for episode in ended:
                 self.quitting.see(episode)
@@ -93,6 +131,7 @@ class Core:
         while (schedule := self.pupil.schedule).rounds < schedule.offline_rounds:
             with self.progress.timed("train_seconds"):
                 self.progress.pending |= schedule.offline_round()
+                self.review()
             yield
 
     def learn(self) -> bool:
@@ -102,6 +141,7 @@ class Core:
         self.reconsider()
         with self.progress.timed("train_seconds"):
             self.progress.pending |= self.pupil.schedule.online_round() | self._gauges()
+            self.review()
         return True
 
     def flush(self) -> Metrics:

@@ -10,6 +10,8 @@ from rlloop.acting.agent import Decision, Situation
 from rlloop.acting.recorder import Step
 from rlloop.assembly.live import Actor, Inline
 from rlloop.controller import Controller
+from rlloop.models.ranges import in_range
+from rlloop.reasons import Reasons
 from rlloop.support.errors import UserError
 
 
@@ -17,12 +19,17 @@ class Online(Controller):
     """Made by `rlloop.online`. `act` and `decide` explore as training does, and `predict` does not."""
 
     _learns = True
+    _continues: bool  # whether the next row follows the last
+    _decided: bool  # whether the model has followed this step already
 
     def __init__(self, learning: Inline, files: ExitStack) -> None:
         self._learning, self._files, self._run = learning, files, learning.run
         self._actor, self._closed = learning.actor(), False
         self.steps: int = self._run.core.recorder.steps // self._run.config.env.action_repeat
+        position = self._actor.explorer.last.action
         super().__init__(self._actor.parts, self._run.path)
+        self._stand_at(position)  # a restart does not move the actuator
+        self._take(self._actor)
 
     def __enter__(self) -> Self:
         return self
@@ -31,9 +38,17 @@ class Online(Controller):
         self.close()
 
     def reset(self) -> None:
-        """Call at each episode's start, and after any break in the recording."""
-        super().reset()
-        self._continues, self._decided = False, False
+        """Call after a break in which the actuator may have moved. The next move is free of `limits.move`."""
+        self._begin_episode()
+        self._stand_at(self._last.action)
+
+    def act(self, obs: Any, previous_action: Any = None, explore: bool = True) -> Any:
+        """Without `explore`, it adds no noise and seeks nothing new. Until it has a model, it then holds still."""
+        return self._parts.actions.to_env(self._step(obs, previous_action, False, explore)[2].action[0])
+
+    def decide(self, obs: Any, previous_action: Any = None, explore: bool = True) -> Reasons:
+        """The same step as `act`, with its reasons."""
+        return self._explained(self._step(obs, previous_action, True, explore))
 
     def record(
         self,
@@ -46,25 +61,33 @@ class Online(Controller):
     ) -> None:
         """Store one step, with the action that was really applied. Once this returns, the row outlives the process.
 
-        `reward` may be None where the settings give one. A step that is refused leaves a break in the log.
+        `reward` may be None where the settings give one. A step that is refused, or that has a missing reading, leaves
+        a break in the log.
         """
         self._refresh()
         continues, self._continues, decided, self._decided = self._continues, False, self._decided, False
-        applied, explorer = self._reader.actions([action], "the actions", allowed=True), self._actor.explorer
-        seen, after = self._reader.one(obs), self._reader.one(next_obs, "next_obs")
-        paid = self._reward(reward, seen, applied, after)
-        step = Step(seen[0], applied[0], paid, after[0], bool(terminated), bool(truncated))
-        step = Step(*self._run.journal.append(step, continues))
-        self.steps += 1
-        self._learning.take(step, continues)
-        if not decided:  # in another controller's shadow, the memory must still follow the plant
-            with self._computing():
-                self._seen = now = explorer.situation(seen, np.array([self._decisions == 0]))
-                explorer.commit(now, Decision(applied, now.last.plan, self._agent.observe(now)[0], {}))
-            self._decisions += 1
-        explorer.last, self._continues = explorer.last._replace(action=applied), True
+        applied = self._reader.actions([action], "the actions", allowed=True)
+        if decided:  # whatever else is refused, the actuator has moved
+            self._stand_at(applied)
+        seen = self._reader.sensed(obs, self._last_reading)
+        after, explorer = self._reader.sensed(next_obs, seen, "next_obs"), self._actor.explorer
+        with self._computing():
+            if not decided:  # in another controller's shadow, the memory must still follow the plant
+                now = self._situation(seen)
+                try:
+                    self._advance(now, Decision(applied, now.last.plan, self._agent.observe(now)[0], {}))
+                finally:
+                    self._stand_at(applied)
+                    self._decided = False
+            sound = self._agent.believes(explorer.last, after, np.array([bool(terminated)]))[0]
+        if sound and self._ranged(seen):
+            paid = self._reward(reward, seen, applied, after)
+            step = Step(seen[0], applied[0], paid, after[0], bool(terminated), bool(truncated))
+            step = Step(*self._run.journal.append(step, continues))
+            self.steps, self._continues = self.steps + 1, True
+            self._learning.take(step, continues)
         if terminated or truncated:
-            self.reset()
+            self._begin_episode()
         self._learning.check()
 
     def update(self) -> None:
@@ -84,16 +107,35 @@ class Online(Controller):
             self._take(self._learning.actor())
             self._learning.check()
 
-    def _situation(self, obs: np.ndarray) -> Situation:
-        self._refresh()
-        return self._actor.explorer.situation(obs, np.array([self._decisions == 0]))
+    def _begin_episode(self) -> None:
+        super().reset()
+        self._continues, self._decided = False, False
 
-    def _choose(self, now: Situation, followed: bool) -> Decision:
-        _, explorer, phase = self._actor
-        decision = self._run.core.choose(explorer, now, phase, followed)
-        explorer.commit(now, decision)
-        self._decided = True
-        return decision
+    def _stand_at(self, action: np.ndarray) -> None:
+        self._actor.explorer.last = self._actor.explorer.last._replace(action=action)
+
+    def _ranged(self, obs: np.ndarray) -> bool:
+        """The reading that is recorded may not be the one that was acted on."""
+        last = obs + np.nan if self._last_reading is None else self._last_reading
+        return self._agent.gate is None or bool(in_range(obs, last, self._parts.ranges.array).all())
+
+    def _need_model(self, stepping: bool = False) -> None:
+        if stepping:
+            self._refresh()
+            if self._actor.failure:
+                raise UserError(self._actor.failure)
+        super()._need_model(stepping)
+
+    def _situation(self, obs: np.ndarray) -> Situation:
+        return self._actor.explorer.situation(obs, np.array([self._decisions == 0]), forget=False)
+
+    def _choose(self, now: Situation, followed: bool, explore: bool) -> Decision:
+        return self._run.core.choose(self._actor.explorer, now, self._actor.phase, followed, explore)
+
+    def _commit(self, now: Situation, decision: Decision) -> None:
+        self._actor.explorer.commit(now, decision)
+        self._seen, self._decided = now, True
+        self._decisions += 1
 
     def _refresh(self) -> None:
         if self._closed:
@@ -103,7 +145,7 @@ class Online(Controller):
     def _take(self, actor: Actor) -> None:
         if actor.parts is not self._actor.parts:
             self._use(actor.parts)
-        self._actor = actor
+        self._actor, actor.parts.refusal = actor, actor.refusal
 
     def _reward(self, given: Any, *rows: np.ndarray) -> float:
         function = self._agent.imagination.goal.reward

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from tqdm import tqdm
@@ -56,24 +57,30 @@ class Loop:
         with core.progress.timed("train_seconds"), self._saving_on_error():
             now = explorer.situation(*collector.observe())
             decision = core.choose(explorer, now, core.phase())
-            ended = collector.step(decision.action)
+            explorer.agent.verify(now, decision, strict=False)
+            ended = collector.step(decision.action, partial(explorer.agent.believes, decision))
         explorer.commit(now, decision)
         core.conclude(ended)
 
     def _close_step(self, steps: int) -> None:
         progress, shared = self.core.progress, self.collector if self.shares_env else None
         due = self.step >= steps or (progress.eval_due and (shared is None or shared.between_episodes))
-        if self.evaluate and due and progress.eval_step != self.step:
+        if self.evaluate and due and progress.eval_step != self.step and self._may_act():
             with progress.timed("eval_seconds"), self._saving_on_error():
                 if shared:
                     shared.release()
                 progress.pending |= self.evaluate(self._obey_signals)
             progress.eval_step, progress.eval_return = self.step, progress.pending["eval/return"]
+            progress.eval_length, progress.eval_success = map(progress.pending.get, ("eval/length", "eval/success"))
             progress.eval_due = False
         if (metrics := self.core.flush()) and self.callback:
             with self._saving_on_error():
                 answer = self.callback(self.step, metrics)
             self._stopped = isinstance(answer, bool | np.bool_) and not answer
+
+    def _may_act(self) -> bool:
+        """An evaluation drives the plant too."""
+        return not self.core.pupil.explorer.agent.guarded or self.core.phase().ready
 
     def _obey_signals(self) -> None:
         if self.signals.waiting:

@@ -82,6 +82,9 @@ class Model(Protocol):
     def step(self, z: Tensor, action: Tensor, noise: Tensor | None) -> Prediction:
         """z[E,M,Z], action[E,M,A], standard normal noise[E,M,Z] or None for the mean."""
 
+    def nearest(self, obs: Tensor, other: Tensor) -> Tensor:
+        """obs[*,O], with any column that wraps moved by whole periods to lie nearest `other`."""
+
     def decode(self, z: Tensor) -> Tensor:
         """z[*,Z] -> obs[*,O]"""
 

@@ -8,19 +8,17 @@ import torch
 
 from rlloop.assembly.parts import Parts
 from rlloop.envs.pictures import rendered
-from rlloop.envs.spaces import bounds, flatten
+from rlloop.envs.spaces import flatten
+from rlloop.models.ranges import in_range
 from rlloop.support.errors import UserError
 
 
 class Reader:
     def __init__(self, parts: Parts) -> None:
-        self._space, self._actions = parts.observation_space, parts.actions
-        self._names = parts.config.signals.observed if parts.config.from_table else []
-        self._model, self._pixels = parts.agent.model, parts.config.env.pixels
-        self._outlook = None if parts.encoder else parts.outlook  # a code's range says nothing of the readings
-        low, high = bounds(self._space)
-        width = np.where(np.isfinite(high - low), high - low, np.inf)
-        self._low, self._high = (low - width).clip(-3.4e38), (high + width).clip(max=3.4e38)
+        self._space, self._actions, self._ranges = parts.observation_space, parts.actions, parts.ranges
+        self._agent, self._model, self._pixels = parts.agent, parts.agent.model, parts.config.env.pixels
+        self._names, gate = parts.agent.names, parts.agent.gate
+        self._tolerant = gate is not None and gate.max_missing > 0
 
     def in_order(self, obs: Any) -> Any:
         """A table's signals may come by name, and a rendered frame in any size."""
@@ -32,35 +30,32 @@ class Reader:
             raise UserError(f"the observation has no {missing[0]}: it needs {', '.join(self._names)}")
         return np.stack([obs[name] for name in self._names], -1)
 
-    def many(self, obs: Any, name: str = "the observation") -> np.ndarray:
-        """-> [K,O]"""
-        flat = flatten(self._space, self.in_order(obs))
-        if (sound := (flat >= self._low) & (flat <= self._high)).all():
-            return flat
-        if self._outlook is not None:  # some envs leave their declared space, and the model has seen them do it
-            low, high = self._outlook.range[:, : flat.shape[1]].cpu().numpy()
-            if (np.isfinite(low) & np.isfinite(high)).all():
-                width = ((low < self._low) | (high > self._high)) * (high - low)
-                sound |= (flat >= low - width) & (flat <= high + width)
-        for row, column in np.argwhere(~sound):
-            where, number = self._names[column] if self._names else f"column {column}", flat[row, column]
-            fault = "far outside the declared space" if np.isfinite(number) else "and NaN or infinity is no reading"
-            raise UserError(f"{name} has {number:g} in {where}, {fault}")
-        return flat
+    def sensed(
+        self, obs: Any, last: np.ndarray | None, name: str = "the observation", batch: bool = False
+    ) -> np.ndarray:
+        """-> [K,O], after the readings last[K,O], if any. Bad ones stay, if the model can predict through them."""
+        flat = self._flat(obs, batch)
+        return flat if self._tolerant else self._in_range(flat, last, self._ranges.array, name)
 
-    def one(self, obs: Any, name: str = "the observation") -> np.ndarray:
-        """-> [1,O]"""
-        flat = self.many(obs, name)
-        if len(flat) != 1:
-            raise UserError(f"expected one observation, not {len(flat)}: use predict for a batch")
-        return flat
+    def supposed(self, obs: Any, last: np.ndarray | None) -> np.ndarray:
+        """-> [1,O]. A forecast moves nothing, so it may start far from the data."""
+        return self._in_range(self._flat(obs, False), last, self._ranges.stated, "the observation")
+
+    def read_back(self, action: Any, last: np.ndarray) -> tuple[np.ndarray, bool]:
+        """What the actuator says it did, after last[1,V] -> the action[1,V] to go by, and whether that is the same."""
+        read = self._rows([action], "previous_action")
+        if (read == last).all():
+            return read, True
+        sound = self._actions.plausible(*(torch.tensor(x, device=self._actions.device) for x in (read, last)))
+        chosen = np.where(sound.cpu().numpy(), read, last)
+        if np.isnan(chosen).any():
+            where = f"NaN or far outside {self._actions.space}"
+            raise UserError(f"previous_action is {read[0].tolist()}, {where}, and no earlier action can stand for it")
+        return chosen, bool(sound.all())
 
     def actions(self, actions: Any, name: str, allowed: bool = False) -> np.ndarray:
         """Some of the env's actions -> [H,V]. With `allowed`, they must lie in its space."""
-        try:
-            rows = self._actions.from_env(np.array(actions, np.float64)).astype(np.float32)
-        except (TypeError, ValueError) as error:
-            raise UserError(f"{name} does not fit the shape of {self._actions.space}") from error
+        rows = self._rows(actions, name)
         if not len(rows) or not np.isfinite(rows).all():
             raise UserError(f"{name} is empty, or holds NaN or infinity")
         if allowed and not self._actions.allows(torch.from_numpy(rows).to(self._actions.device)).all():
@@ -72,10 +67,36 @@ class Reader:
         if past is None or not lags or not len(past[1]):
             return None
         actions = self.actions(past[1], "past")
-        readings = self.many(past[0]) if isinstance(past[0], Mapping) else np.concatenate(list(map(self.one, past[0])))
+        given = [past[0]] if isinstance(past[0], Mapping) else past[0]
+        readings = np.concatenate([self._flat(obs, isinstance(past[0], Mapping)) for obs in given])
+        self._in_range(readings, np.roll(readings, 1, 0) if len(readings) > 1 else None, self._ranges.stated, "past")
         if len(readings) != len(actions):
             raise UserError(f"past has {len(readings)} readings and {len(actions)} actions: give one after each")
         readings = self._model.see(torch.tensor(readings, device=self._actions.device)).cpu().numpy()
         table = np.full((1, lags, readings.shape[1] + actions.shape[1]), np.nan, np.float32)
         table[0, : len(actions)] = np.concatenate([readings, actions], 1)[::-1][:lags]
         return torch.from_numpy(table).to(self._actions.device)
+
+    def _rows(self, actions: Any, name: str) -> np.ndarray:
+        try:
+            with np.errstate(over="ignore"):
+                return self._actions.from_env(np.array(actions, np.float64)).astype(np.float32)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{name} does not fit the shape of {self._actions.space}") from error
+
+    def _flat(self, obs: Any, batch: bool) -> np.ndarray:
+        flat = flatten(self._space, self.in_order(obs))
+        if len(flat) != 1 and not batch:
+            raise UserError(f"expected one observation, not {len(flat)}: use predict for a batch")
+        return flat
+
+    def _in_range(self, flat: np.ndarray, last: np.ndarray | None, table: np.ndarray, name: str) -> np.ndarray:
+        if ((flat >= table[0]) & (flat <= table[1])).all():
+            return flat
+        with np.errstate(invalid="ignore", over="ignore"):
+            sound = in_range(flat, flat + np.nan if last is None or len(last) != len(flat) else last, table)
+        for row, column in np.argwhere(~sound):
+            fault = f"far outside its range of {table[0, column]:g} to {table[1, column]:g}: see signals.ranges"
+            fault = fault if np.isfinite(number := flat[row, column]) else "and NaN or infinity is no reading"
+            raise UserError(f"{name} has {number:g} in {self._agent.name_of(column)}, {fault}")
+        return flat

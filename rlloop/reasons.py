@@ -9,6 +9,7 @@ import torch
 from rlloop.acting.agent import Decision, Situation
 from rlloop.assembly.parts import Parts
 from rlloop.models.outlook import COVERAGE, STARTLING
+from rlloop.models.plant import Plant
 
 _RECENT = 0.05  # the weight of the latest error in `surprise`
 _ADAPT, _LEAST, _MOST = 0.2, 0.5, 10.0  # how fast intervals follow their misses, and the factors that they keep within
@@ -26,26 +27,37 @@ class Reasons(NamedTuple):
     feasible: bool  # False if no plan kept the limits
     novelty: float  # about 1 at the edge of the training data
     surprise: float  # recent one-step errors over those expected: about 1 while the plant is as it was learned
+    rejected: tuple[int | str, ...]  # the readings that were not believed, by name or position
 
 
 class Explainer:
     """It keeps the recent errors, from one episode to the next."""
 
-    def __init__(self, quiet: bool) -> None:
-        """If `quiet`, errors that are not measured yet are about to be, and need no warning."""
+    def __init__(self, learns: bool) -> None:
+        """If the agent `learns`, errors that are not measured yet are about to be, and need no warning."""
         self._errors: torch.Tensor | float = 1.0
         self._stretch: torch.Tensor | float = 1.0
-        self._warned = quiet
+        self._warned = self._learns = learns
 
     @torch.no_grad()
-    def __call__(self, parts: Parts, before: Situation | None, now: Situation, decision: Decision) -> Reasons:
-        """`before` is the situation one step earlier, if there was one."""
+    def __call__(
+        self, parts: Parts, before: Situation | None, now: Situation, decision: Decision, read_back: bool
+    ) -> Reasons:
+        """`before` is the situation one step earlier, if there was one. `read_back` is whether that was believed."""
         agent, outlook = parts.agent, parts.outlook
         paths, feasible = agent.foresee(now, decision)
         actions = agent.actions.decode(paths.actions[:, 0, 0, 0, 0]).cpu().numpy()
         actions[0] = decision.action[0]  # the same, but for rounding
         plan = np.array([agent.actions.to_env(action) for action in actions])
         centre, width = agent.model.decode(paths.states[1:, :, 0, 0, 0]).mean(1), paths.rewards.new_zeros(())
+        rejected = [agent.names[i] if agent.names else int(i) for i in agent.missed(decision.carry)[0].nonzero()[0]]
+        before = None if rejected else before
+        if isinstance(parts.model, Plant):  # back in the reading's own turn, if it wraps
+            start = parts.model.decode(paths.states[0, 0, 0, 0, 0])
+            reading = torch.tensor(now.obs[0], device=agent.device)
+            centre = centre + (parts.model.nearest(start, reading) - start).nan_to_num(0, 0, 0) * (not rejected)
+        if parts.limits and outlook is not None and self._learns and not outlook.usual.any():
+            feasible[:] = False  # an untested model vouches for nothing
         novelty = surprise = np.nan  # known dynamics have no data to go by
         if outlook is not None:
             novelty, surprise = float(outlook.novelty(paths.states[0, 0, :, 0, 0])), self._surprise(parts, before, now)
@@ -53,7 +65,8 @@ class Explainer:
         real = parts.encoder.columns.vectors if parts.encoder else None
         mean, low, high = (x[:, :real].cpu().numpy() for x in (centre, centre - width, centre + width))
         action, total = agent.actions.to_env(actions[0]), float(agent.objective.returns(paths))
-        return Reasons(action, plan, total, mean, low, high, bool(feasible[0]), novelty, surprise)
+        doubted = (*rejected, *["previous_action"] * (not read_back))
+        return Reasons(action, plan, total, mean, low, high, bool(feasible[0]), novelty, surprise, doubted)
 
     def _surprise(self, parts: Parts, before: Situation | None, now: Situation) -> float:
         """Takes in the last step's error first."""
@@ -69,7 +82,8 @@ class Explainer:
             point = agent.actions.encode(torch.tensor(now.last.action, device=agent.device))
             z = parts.model.as_learned(agent.observe(before)[1])
             forecast = outlook.forecast(agent.imagination.unroll(z, point[:, None, None], None))
-            miss = (agent.model.see(torch.tensor(now.obs, device=agent.device)) - forecast.centre[0])[0].abs()
+            seen = agent.model.nearest(agent.model.see(torch.tensor(now.obs, device=agent.device)), forecast.centre[0])
+            miss = (seen - forecast.centre[0])[0].abs()
             miss /= outlook.half_widths(forecast)[0, 0] + 1e-30
             self._errors = (1 - _RECENT) * self._errors + _RECENT * miss.clamp_max(STARTLING) / outlook.usual
             # Adaptive conformal inference (Gibbs and Candes, 2021): a miss widens the next, and a hit narrows them.

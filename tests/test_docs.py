@@ -46,7 +46,13 @@ def test_the_reference_lists_every_key_with_its_default():
         for key in ("horizon", "population", "iterations", "knots", "force_offsets", "deadline_ms")
     }
     plain = {key: PLAIN[key] if value == "auto" and key in PLAIN else value for key, value in dotted(tree).items()}
-    assert listed == plain | {"env.kwargs": {}, "model.kwargs": {}, "buffer.device": "${device}"}
+    assert listed == plain | {
+        "env.kwargs": {},
+        "model.kwargs": {},
+        "signals.ranges": {},
+        "signals.periods": {},
+        "buffer.device": "${device}",
+    }
 
 
 @pytest.mark.parametrize("planner", sorted((CONFIG_DIR / "planner").glob("*.yaml")), ids=lambda path: path.stem)

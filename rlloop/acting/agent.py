@@ -10,7 +10,10 @@ from torch import Generator, Tensor
 
 from rlloop.acting.search import Search
 from rlloop.acting.watch import Watch
+from rlloop.models.plant import Plant
+from rlloop.models.ranges import in_range
 from rlloop.protocols import Accelerator, Trajectories
+from rlloop.support.errors import UserError
 
 _AT_ONCE = 64  # envs in one search of `act_where`, which bounds its memory
 
@@ -49,7 +52,10 @@ class Agent:
         self.device = self.actions.device
         self.planner, self.rate = search.planner, search.rate
         self._rng, self.turn = Generator(self.device if self.device.type == "cuda" else "cpu"), _Turn()
-        self._stat_names: list[str] = []
+        self.gate = self.model.gate if isinstance(self.model, Plant) else None
+        self.guarded = False  # whether it may be driving equipment
+        self.names: list[str] = []  # of the observation's columns, if they have any
+        self.stat_names: list[str] = []
         self._decide, self._fixed_batch = accelerator.compile(self.decide, []), accelerator.fixed_batch
 
     def start(self, batch: int) -> Decision:
@@ -57,9 +63,7 @@ class Agent:
         unknown = np.full((batch, self.actions.width), np.nan, np.float32)
         return Decision(unknown, self.planner.init(batch).detach(), self.model.initial(batch), {})
 
-    def act(
-        self, now: Situation, seed: int, optimism: float = 0.0, followed: bool = False, quiet: bool = False
-    ) -> Decision:
+    def act(self, now: Situation, seed: int, optimism: float = 0.0, followed: bool = False) -> Decision:
         """If `followed`, the same decision can then be given to `foresee`."""
         seconds = None if self._deadline is None else self._deadline * len(now.obs)
         watch, width = Watch(seconds) if followed or seconds is not None else None, self.actions.width
@@ -70,22 +74,57 @@ class Agent:
             table = outputs.to("cpu", copy=True).numpy()
             if self._fixed_batch:  # the next replay overwrites them
                 plan, carry = plan.clone(), carry.clone()
-        stats = dict(zip(self._stat_names, table[:, width:].T, strict=True)) if table.shape[1] > width else {}
-        if not (quiet or np.isfinite(stats.get("best_return", 0.0)).all()):
-            warnings.warn("no candidate had a finite imagined return, so the action is arbitrary", stacklevel=2)
+        stats = dict(zip(self.stat_names, table[:, width:].T, strict=True)) if table.shape[1] > width else {}
         return Decision(table[:, :width], plan, carry, stats, watch)
 
-    def act_where(self, due: np.ndarray, now: Situation, seed: int, optimism: float = 0.0) -> Decision:
-        """As `act` where due[B]; the other rows keep the last decision."""
+    def verify(self, now: Situation, decision: Decision, strict: bool = True) -> None:
+        """Raises if the decision must not be applied. Unless `strict`, a simulator may take an arbitrary action."""
+        if self.gate is not None and (missed := self.missed(decision.carry)).max() > self.gate.max_missing:
+            row, column = np.argwhere(missed > self.gate.max_missing)[0]
+            allowed = f"more than signals.max_missing={self.gate.max_missing} readings in a row are missing"
+            raise UserError(
+                f"the observation has {now.obs[row, column]:g} in {self.name_of(column)}, which is not believed, and "
+                f"{'no earlier reading can stand in for it' if now.first[row] else allowed}: check the sensor. "
+                "If it is right, give signals.ranges, and call reset()"
+            )
+        if not np.isfinite(decision.stats.get("best_return", 0.0)).all():
+            problem = "no candidate had a finite imagined return"
+            if strict or self.guarded:
+                raise UserError(f"{problem}, so there is no action to give: check the reward and the readings")
+            warnings.warn(f"{problem}, so the action is arbitrary", stacklevel=2)
+
+    def missed(self, carry: Tensor) -> np.ndarray:
+        """[B,O]: how many readings in a row have not been believed. Without a gate, [B,0]."""
+        return self.gate.missed(carry).cpu().numpy() if self.gate else np.zeros((len(carry), 0))
+
+    def believes(self, decision: Decision, after: np.ndarray, ended: np.ndarray) -> np.ndarray:
+        """[B]: whether the step from `decision` to after[B,O] was measured at both ends. An end may be a jump."""
+        if self.gate is None:
+            return np.ones(len(after), bool)
+        doubted = self.missed(self.observe(Situation(after, np.zeros(len(after), bool), decision))[0]) > 0
+        doubted &= ~(ended[:, None] & in_range(after, after + np.nan, self.gate.ranges.array))
+        return np.logical_not((doubted | (self.missed(decision.carry) > 0)).any(1))
+
+    def name_of(self, column: int) -> str:
+        return self.names[column] if self.names else f"column {column}"
+
+    def act_where(
+        self, due: np.ndarray, now: Situation, seed: int, optimism: float = 0.0, strict: bool = True
+    ) -> Decision:
+        """As `act` and `verify` where due[B]; the other rows keep the last decision."""
         (obs, first, last), chosen = now, np.arange(len(due)) if self._fixed_batch else due.nonzero()[0]
         action, plan, carry = last.action.copy(), last.plan.clone(), last.carry.clone()
         for part, rows in enumerate(np.split(chosen, range(_AT_ONCE, len(chosen), _AT_ONCE))):
             some = Decision(last.action[rows], last.plan[rows], last.carry[rows], {}).forgetting(first[rows])
             made, kept = self.act(Situation(obs[rows], first[rows], some), seed + part, optimism), due[rows]
-            into = rows[kept]
+            into, stats = rows[kept], {name: column[kept] for name, column in made.stats.items()}
+            if len(into):
+                own = made._replace(carry=made.carry[kept], stats=stats)
+                self.verify(Situation(obs[into], first[into], some), own, strict)
             action[into], plan[into], carry[into] = made.action[kept], made.plan[kept], made.carry[kept]
         return Decision(action, plan, carry, {})
 
+    @torch.no_grad()
     def observe(self, now: Situation) -> tuple[Tensor, Tensor]:
         """The next carry, and z[B,Z]."""
         return self._observe(now.packed(), now.last.carry)[:2]
@@ -126,7 +165,7 @@ class Agent:
         point, plan, stats = self.search(z, previous, plan.detach() if self._gradients else plan, rng, optimism, watch)
         action = self.actions.decode(self.actions.break_ties(point.float().nan_to_num(0.0).clamp(-1, 1), rng))
         action = self.rate.applied(action, previous) if self.rate else action
-        self._stat_names = list(stats)
+        self.stat_names = list(stats)
         outputs = torch.column_stack([action, *stats.values()]).float()
         return (outputs.detach(), plan.detach(), carry) if self._gradients else (outputs, plan, carry)
 

@@ -1,6 +1,8 @@
 """Steps the training envs, and has what happens recorded."""
 
 import warnings
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,9 +10,12 @@ import numpy as np
 import torch
 
 from rlloop.acting.recorder import Ended, Recorder, Step
+from rlloop.data.storage import open_episode
 from rlloop.envs.vector import Envs
 from rlloop.support.errors import UserError
 from rlloop.support.seeding import derive_seed
+
+Believes = Callable[[np.ndarray, np.ndarray], np.ndarray]  # next_obs[B,O], terminated[B] -> whether to store, [B]
 
 
 @dataclass
@@ -19,6 +24,11 @@ class _Script:
 
     seed: int
     actions: list[np.ndarray] = field(default_factory=list)
+    digests: list[int] = field(default_factory=list)  # of the first observation, and of the one after each action
+
+
+def _digest(obs: np.ndarray) -> int:
+    return zlib.crc32((obs.astype("<f4") + 0).tobytes())  # the sum turns -0 into 0
 
 
 class Collector:
@@ -39,20 +49,22 @@ class Collector:
             self._reset({i: _Script(self._seed_of(i) % 2**31) for i in self._due()})  # many simulators take an int32
         return self._obs, np.array([not episode.steps for episode in self._recorder.episodes])
 
-    def step(self, action: np.ndarray) -> list[Ended]:
+    def step(self, action: np.ndarray, believes: Believes = lambda obs, ended: np.ones_like(ended)) -> list[Ended]:
         """Take action[B,V]; give the episodes that ended."""
         try:
-            outcomes = self._envs.play(dict(enumerate(action[:, None])))
+            outcomes = self._envs.play(dict(enumerate(action)))
         except UserError as error:
             raise UserError(f"step {self._recorder.steps + 1} of the run: {error}") from error
-        ended = []
+        ended, after = [], np.array([outcome.obs for outcome in outcomes.values()])
+        sound = believes(after, np.array([outcome.terminated for outcome in outcomes.values()]))
         for i, (obs, reward, terminated, truncated, steps, success) in outcomes.items():
             step = Step(self._obs[i], action[i], reward, obs, terminated, truncated)
             self._scripts[i].actions.append(action[i].copy())
-            if over := self._recorder.add(i, step, steps - self._recorder.episodes[i].steps, success):
+            self._scripts[i].digests.append(_digest(obs))
+            if over := self._recorder.add(i, step, steps - self._recorder.episodes[i].steps, success, sound[i]):
                 ended += over
                 del self._scripts[i]
-        self._obs = np.array([outcome.obs for outcome in outcomes.values()])
+        self._obs = after
         return ended
 
     def release(self) -> None:
@@ -62,32 +74,47 @@ class Collector:
 
     def state_dict(self) -> dict[str, Any]:
         """The recorder's, with what a replay needs."""
-        state, obs = self._recorder.state_dict(), np.zeros_like(self._obs)
+        state = self._recorder.state_dict()
         for i, script in self._scripts.items():
             if script.actions:
                 state["episodes"][i] |= {"seed": script.seed, "actions": torch.from_numpy(np.array(script.actions))}
-                obs[i] = self._obs[i]
-        return state | {"obs": torch.from_numpy(obs)}
+                state["episodes"][i]["digests"] = torch.tensor(script.digests)
+        return state
 
     def replay(self, state: dict[str, Any], allowed: bool = True) -> None:
-        """Plays the recorder's episodes in progress again, since pickling an env can silently lose its state."""
-        scripts = {}
+        """Plays the recorder's episodes in progress again, since pickling an env can silently lose its state.
+
+        It may be a real plant, so an env gets an old action only while it has repeated every observation so far.
+        """
+        wanted = {}
         for i, saved in enumerate(state["episodes"]):
-            if allowed and len(saved.get("actions", ())) and not self._envs.borrowed:  # it may be a real plant
-                # Formats 1 and 2 hold no seed, and theirs had 32 bits.
-                scripts[i] = _Script(saved.get("seed", self._seed_of(i)), list(saved["actions"].numpy()))
+            if allowed and len(saved.get("actions", ())) and not self._envs.borrowed:
+                # Formats 1 and 2 hold no seed, and theirs had 32 bits. Those before 5 hold no digests.
+                actions, buffer = list(saved["actions"].numpy()), self._recorder.buffer
+                digests = saved["digests"].tolist() if "digests" in saved else None
+                digests = digests or list(map(_digest, open_episode(buffer, i, len(actions))))
+                wanted[i] = _Script(saved.get("seed", self._seed_of(i)), actions, digests)
             else:
                 self._abandon(i)
-        if scripts:
-            self._reset({i: _Script(self._seed_of(i) % 2**31) for i in self._due()} | scripts)
-        for i, outcome in self._envs.play({i: script.actions for i, script in scripts.items()}).items():
-            episode, self._obs[i] = self._recorder.episodes[i], outcome.obs
-            same = outcome.reward == episode.reward and np.array_equal(outcome.obs, state["obs"][i])
-            if same and not (outcome.terminated or outcome.truncated):
-                episode.steps = outcome.episode_steps
-            else:
-                warnings.warn(f"{self._envs.name} did not replay exactly, so a new episode starts here", stacklevel=2)
-                self._abandon(i)
+        if wanted:
+            seeds = {i: self._seed_of(i) % 2**31 for i in self._due()} | {i: one.seed for i, one in wanted.items()}
+            self._reset({i: _Script(seed) for i, seed in seeds.items()})
+        totals, step = dict.fromkeys(wanted, 0.0), 0
+        while wanted:
+            for i, script in list(wanted.items()):
+                same = self._scripts[i].digests[step:] == script.digests[step : step + 1]
+                if same and step < len(script.actions):
+                    continue
+                self._scripts[i] = wanted.pop(i)
+                if not (same and totals[i] == self._recorder.episodes[i].reward):
+                    message = f"{self._envs.name} did not replay exactly, so a new episode starts here"
+                    warnings.warn(message, stacklevel=2)
+                    self._abandon(i)
+            for i, outcome in self._envs.play({i: script.actions[step] for i, script in wanted.items()}).items():
+                self._obs[i], self._recorder.episodes[i].steps = outcome.obs, outcome.episode_steps
+                self._scripts[i].digests.append(-1 if outcome.terminated or outcome.truncated else _digest(outcome.obs))
+                totals[i] += outcome.reward
+            step += 1
 
     def _abandon(self, i: int) -> None:
         self._recorder.abandon(i)
@@ -101,5 +128,5 @@ class Collector:
 
     def _reset(self, scripts: dict[int, _Script]) -> None:
         for i, obs in self._envs.begin({i: script.seed for i, script in sorted(scripts.items())}).items():
-            self._obs[i] = obs
+            self._obs[i], scripts[i].digests = obs, [_digest(obs)]
         self._scripts |= scripts

@@ -56,9 +56,13 @@ def play(
 ) -> list[Played]:
     """One episode from each reset seed. `lend(n)` gives from one to n envs, and they are planned for together."""
     played: list[Played] = []
-    while left := seeds[len(played) :]:
-        with lend(min(len(left), AT_ONCE)) as envs:
-            played += _play_together(agent, envs, left[: len(envs)], max_steps, optimism, on_step)
+    with lend(min(len(seeds), AT_ONCE)) as envs:
+        while left := seeds[len(played) :]:
+            begun = [Played([env.reset(seed=seed)[0]]) for env, seed in zip(envs, left, strict=False)]
+            starts = {episode.observations[0].tobytes() for episode in begun[len(begun) > 2 :]}
+            if len(starts) == 1:  # the copies may ignore their seeds, and then would all play one episode
+                envs, begun = envs[:1], begun[:1]
+            played += _play_together(agent, envs[: len(begun)], begun, left[0], max_steps, optimism, on_step)
     return played
 
 
@@ -81,18 +85,19 @@ def summarise(agent: Agent, played: list[Played]) -> Metrics:
 def _play_together(
     agent: Agent,
     envs: list[FlatEnv],
-    seeds: Sequence[int],
+    played: list[Played],
+    first_seed: int,
     max_steps: int | None,
     optimism: float,
     on_step: Callable[[], None],
 ) -> list[Played]:
     limit = max_steps or (np.inf if envs[0].has_time_limit else DEFAULT_MAX_STEPS)
-    played = [Played([env.reset(seed=seed)[0]]) for env, seed in zip(envs, seeds, strict=True)]
     decision, going = agent.start(len(envs)), np.ones(len(envs), bool)
     while going.any():
         obs, count = np.stack([episode.observations[-1] for episode in played]), max(len(e.actions) for e in played)
-        seed = derive_seed(seeds[0], "evaluate", count)
-        decision = agent.act_where(going, Situation(obs, np.full(len(envs), count == 0), decision), seed, optimism)
+        seed = derive_seed(first_seed, "evaluate", count)
+        now = Situation(obs, np.full(len(envs), count == 0), decision)
+        decision = agent.act_where(going, now, seed, optimism, strict=False)
         for i in going.nonzero()[0]:
             env, episode = envs[i], played[i]
             after, reward, episode.terminated, truncated, _ = env.step(decision.action[i])

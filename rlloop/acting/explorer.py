@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from rlloop.acting.agent import Agent, Decision, Situation
+from rlloop.acting.caution import Caution, Region
 from rlloop.acting.tally import Tally
 from rlloop.envs.actions import make_actions
 from rlloop.support.seeding import derive_seed
@@ -27,6 +28,10 @@ class Phase(NamedTuple):
     guarded: bool = False  # whether an action that is expected to break a limit gives way to the planner's
     far: bool = False  # whether the warm-up's noise is slowed down
     freedom: float = 1.0  # from 0, where planned actions keep within the warm-up's reach, to 1
+    trusted: bool = False  # whether the model has clearly beaten predicting no change, on rows that were new to it
+    ready: bool = True  # whether the planner may act on it
+    proven: bool = False  # whether it learned from data that showed what the actions do, and needs no caution
+    noise: float = 1.0  # the share of the exploration noise that is added
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Habits:
     policy: Policy | None = None
     tally: Tally | None = None
     has_limits: bool = False
+    caution: Caution | None = None
 
 
 class Explorer:
@@ -50,31 +56,42 @@ class Explorer:
         self.last = agent.start(num_envs)
         self._noise = self._next_noise = torch.zeros(num_envs, agent.actions.size, dtype=torch.float32)
         self._decisions, self._fresh = 0, False
+        self._region = self._next_region = Caution.start(self._noise)
 
-    def situation(self, obs: np.ndarray, first: np.ndarray) -> Situation:
-        return Situation(obs, first | self._fresh, self.last.forgetting(first))
+    def situation(self, obs: np.ndarray, first: np.ndarray, forget: bool = True) -> Situation:
+        """With `forget`, an episode's start has moved the actuator, as a simulator's reset does."""
+        return Situation(obs, first | self._fresh, self.last.forgetting(first) if forget else self.last)
 
-    def choose(self, now: Situation, phase: Phase, followed: bool = False) -> Decision:
+    def choose(self, now: Situation, phase: Phase, followed: bool = False, explore: bool = True) -> Decision:
         """Nothing changes until `commit`, so a step that fails can be taken again."""
         agent, habits, seed = self.agent, self.habits, derive_seed(self._seed, "act", self._decisions)
-        if phase.warming_up:
-            action = self._wandered(now, seed, max(habits.correlation, phase.far * _FAR))
-            decision = Decision(action, now.last.plan, agent.observe(now)[0], {})
+        wanders, self._next_region = phase.warming_up and (explore or not phase.ready), self._region
+        cautious = habits.caution is not None and self._region.reach < 1 and not phase.proven
+        if wanders or cautious:
+            carry, z = agent.observe(now)
+            if cautious and habits.caution:
+                first, last = torch.tensor(now.first)[:, None], self._position(now)
+                self._next_region = habits.caution.next(self._region, z, last, first, phase.trusted)
+        if wanders:
+            obs = self._believed(now.obs, carry, z)
+            action = self._wandered(now._replace(obs=obs), seed, max(habits.correlation, phase.far * _FAR), explore)
+            decision = Decision(action, now.last.plan, carry, {})
         else:
             began = time.perf_counter()
-            decision = agent.act(now, seed, habits.bonus, followed)
+            decision = self._planned(now, seed, habits.bonus * explore, followed, cautious)
             decision.stats["latency_ms"] = np.array([1e3 * (time.perf_counter() - began)])
-            if not habits.noise:
+            if not (habits.noise and explore):
                 return decision
-            action = self._shaken(now.obs, decision.action, seed, phase.freedom)
-        if agent.rate:
-            action = agent.rate.applied(torch.from_numpy(action), torch.tensor(now.last.action)).numpy()
+            share = phase.noise * (min(self._next_region.reach / habits.noise, 1) if cautious else 1)
+            action = self._shaken(now.obs, decision.action, seed, phase.freedom, share)
+        action = self._within_rate(action, now)
         if phase.guarded and not (safe := agent.foresee(now, decision._replace(action=action, watch=None))[1]).all():
-            decision = agent.act(now, seed, 0.0, followed) if phase.warming_up else decision
+            decision = self._planned(now, seed, 0.0, followed, cautious) if wanders else decision
             action = np.where(safe[:, None], action, decision.action)
         return decision._replace(action=action)
 
     def commit(self, now: Situation, decision: Decision) -> None:
+        self._region = self._next_region
         if self.habits.tally:
             self.habits.tally.add(now.obs, self._actions.encode(torch.from_numpy(decision.action)))
         self.last, self._noise, self._fresh = decision, self._next_noise, False
@@ -84,37 +101,69 @@ class Explorer:
         """Go on from where another agent's explorer was. Its memory is of no use, so the plant is taken to rest."""
         self.last, self._fresh = self.last._replace(action=earlier.last.action), True
         self._noise, self._next_noise, self._decisions = earlier._noise, earlier._noise, earlier._decisions
+        self._region = self._next_region = earlier._region
 
     def state_dict(self) -> dict[str, Any]:
         last = {"action": torch.tensor(self.last.action), "plan": self.last.plan, "carry": self.last.carry}
         own = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in last.items()}
         own |= {"tally": self.habits.tally.table} if self.habits.tally else {}
+        own |= {"region": tuple(self._region)} if self.habits.caution else {}  # type: ignore[dict-item]
         return own | {"noise": self._noise, "decisions": self._decisions, "fresh": self._fresh}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Formats 1 and 2 have no action and no carry, and their models need neither."""
         plan, carry = (state.get(name, self.last.carry).to(self.agent.device) for name in ("plan", "carry"))
+        # A gate's memory ends the carry, and starts empty in a run that had none.
+        carry = torch.nn.functional.pad(carry, (0, self.last.carry.shape[1] - carry.shape[1]))
+        region = Region(*state["region"]) if "region" in state else self._region._replace(reach=1.0)
+        self._region = self._next_region = region if state["decisions"] else self._region
         self.last = Decision(np.asarray(state.get("action", self.last.action)), plan, carry, {})
         self._noise = self._next_noise = state["noise"]
         self._decisions, self._fresh = state["decisions"], state.get("fresh", False)
         if self.habits.tally and "tally" in state:
             self.habits.tally.table.copy_(state["tally"])
 
-    def _wandered(self, now: Situation, seed: int, correlation: float) -> np.ndarray:
+    def _position(self, now: Situation) -> torch.Tensor:
+        """[B,A]: the last action's point, or NaN."""
+        action = torch.tensor(now.last.action)
+        return self._actions.encode(action).masked_fill(action.isnan().any(1, keepdim=True), torch.nan)
+
+    def _believed(self, obs: np.ndarray, carry: torch.Tensor, z: torch.Tensor) -> np.ndarray:
+        """The user's policy would act on a bad reading too."""
+        missed = self.agent.missed(carry)
+        return np.where(missed > 0, self.agent.model.decode(z).cpu().numpy(), obs) if missed.any() else obs
+
+    def _within_rate(self, action: np.ndarray, now: Situation) -> np.ndarray:
+        rate = self.agent.rate
+        return rate.applied(torch.from_numpy(action), torch.tensor(now.last.action)).numpy() if rate else action
+
+    def _planned(self, now: Situation, seed: int, optimism: float, followed: bool, cautious: bool) -> Decision:
+        decision, codec = self.agent.act(now, seed, optimism, followed), self._actions
+        if not cautious or codec.groups:
+            return decision
+        self._next_region, points = Caution.confine(self._next_region, codec.encode(torch.from_numpy(decision.action)))
+        return decision._replace(action=self._within_rate(codec.decode(points).numpy(), now))
+
+    def _wandered(self, now: Situation, seed: int, correlation: float, explore: bool) -> np.ndarray:
         codec, first = self._actions, torch.from_numpy(now.first)[:, None]
         fresh = torch.empty_like(self._noise).normal_(generator=torch.Generator().manual_seed(seed))
         self._next_noise = torch.where(first, fresh, correlation * self._noise + math.sqrt(1 - correlation**2) * fresh)
         if self.habits.policy is None:
-            return codec.decode(self.habits.reach * self._next_noise).numpy()
+            points = self.habits.reach * self._next_noise
+            if not explore:
+                points = self._position(now).nan_to_num(0.0)
+            elif self._next_region is not self._region:
+                points = Caution.wander(self._next_region, points, bool(codec.groups))
+            return codec.decode(points).numpy()
         # Changes sum to little, so a controller that starts from the last action does not drift away.
         size = _SWITCHING if codec.groups else _DITHER * (_WARY if self.habits.has_limits else 1)
-        dither = size * (self._next_noise - self._noise).masked_fill(first, 0)
+        dither = size * explore * (self._next_noise - self._noise).masked_fill(first, 0)
         return codec.decode(codec.encode(torch.from_numpy(self.habits.policy(now.obs, now.first))) + dither).numpy()
 
-    def _shaken(self, obs: np.ndarray, action: np.ndarray, seed: int, freedom: float) -> np.ndarray:
+    def _shaken(self, obs: np.ndarray, action: np.ndarray, seed: int, freedom: float, share: float) -> np.ndarray:
         """action[B,V] plus noise on the planner's scale."""
         codec, noise = self._actions, np.random.default_rng(seed).standard_normal(self._noise.shape, np.float32)
-        points = codec.encode(torch.from_numpy(action)) + torch.from_numpy(self.habits.noise * noise)
+        points = codec.encode(torch.from_numpy(action)) + torch.from_numpy(share * self.habits.noise * noise)
         if self.habits.tally:
             points += _DUE * self.habits.tally.neglected(obs)
         if (bound := self.habits.reach + freedom * (1 - self.habits.reach)) < 1 and not codec.groups:

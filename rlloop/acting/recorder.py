@@ -51,10 +51,16 @@ class Recorder:
     def finished(self) -> int:
         return sum(episode.number for episode in self.episodes)
 
-    def add(self, stream: int, step: Step, steps: int, success: bool | None = None) -> list[Ended]:
-        """`steps` counts the env's own, repeats included. Gives the episode, if this ends it."""
+    def add(self, stream: int, step: Step, steps: int, success: bool | None = None, sound: bool = True) -> list[Ended]:
+        """`steps` counts the env's own, repeats included. Gives the episode, if this ends it.
+
+        A step that is not `sound` is counted, and leaves a gap among the rows.
+        """
         episode = self.episodes[stream]
-        self.buffer.add(*step, stream=stream)
+        if sound:
+            self.buffer.add(*step, stream=stream)
+        else:
+            self.buffer.end_episode(stream)
         self.steps += steps
         episode.steps += steps
         episode.reward += step.reward

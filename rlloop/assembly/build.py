@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 from rlloop.acting.agent import Agent
 from rlloop.acting.moves import Knots
 from rlloop.acting.search import Search
-from rlloop.assembly import plants, sight
+from rlloop.assembly import plants, sight, validation
 from rlloop.assembly.parts import Parts
 from rlloop.assembly.sizes import check_agent
 from rlloop.assembly.user_code import Checked, make_network, make_planner
@@ -93,7 +93,12 @@ def build(
     model: Model = ensemble or KnownDynamics(Checked(dynamics, "dynamics", (observed,)), actions)  # type: ignore[arg-type]
     if ensemble:
         ensemble.encoder = encoder
-    limits = plants.state_limits(config, model, actions, observed)
+    outlook, ranges = Outlook(ensemble) if ensemble else None, validation.make_ranges(config, observation_space, device)
+    if isinstance(ensemble, Plant):
+        ensemble.gate = validation.make_gate(config, observation_space, ensemble, ranges)
+        if isinstance(goal.reward, plants.Tracking) and ensemble.periods is not None:
+            goal.reward.nearest = ensemble.nearest
+    limits = plants.state_limits(config, model, outlook, actions, observed)
     if encoder:
         sight.keep_to_vectors(encoder, goal, limits)
     options: list[Accelerator] = [*accelerators, Reference()]
@@ -122,8 +127,8 @@ def build(
     twin = accelerator.search(planner, imagination, value, *settled) if plain and horizon else None
     search = (*settled, knots, rate, twin)
     agent = Agent(Search(imagination, objective, value, planner, *search), accelerator, deadline and deadline / 1e3)
-    outlook = Outlook(ensemble) if ensemble else None
-    return Parts(config, observation_space, actions, agent, ensemble, value, accelerator, outlook)
+    agent.guarded, agent.names = config.is_guarded, config.signals.observed if config.from_table else []
+    return Parts(config, observation_space, actions, agent, ensemble, value, accelerator, outlook, ranges, limits)
 
 
 def experience_of(parts: Parts) -> Experience:

@@ -32,5 +32,5 @@ def findings(config: Config, buffer: ReplayBuffer, actions: Actions) -> dict[str
     # A plant's recipe has no value, which only a small task that never ends can do without.
     suits = not (actions.groups or steps.dones.any()) and size + actions.size <= SMALL
     if found.slow and suits and ("model.linear" in config.auto or config.model.linear):
-        return {"model.linear": True, "signals.disturbances": list(found.held)}
+        return {"model.linear": True, "signals.disturbances": list(found.held), "signals.max_missing": None}
     return {"model.history": found.history, "model.sample_noise": False} if found.history > 1 else {}

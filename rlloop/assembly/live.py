@@ -26,6 +26,9 @@ from rlloop.support.errors import UserError
 from rlloop.support.machine import computing, find_device
 from rlloop.support.state import restore, snapshot
 
+_LEAST_NOISE = 0.05  # the share of explore.noise that stays, however good the model
+_ATTEMPTS = 5  # failed rounds of learning in a row, after which a warm-up is given up
+
 
 def open_run(config: Config, path: Path, spaces: tuple[Space, Space], stack: ExitStack) -> Run:
     """It has learned from any dataset, and is saved. `stack` holds its lock and its files."""
@@ -37,6 +40,7 @@ def open_run(config: Config, path: Path, spaces: tuple[Space, Space], stack: Exi
     task = Task("online", viewed(as_saved(config, saved), spaces[0]), spaces[1], online=True)
     run = Run(config, path, task, Origin(None, task, dataset_of(config)), saved, stack)
     run.save()
+    stack.enter_context(run.journal.syncing())
     if list(run.core.learn_offline()):
         run.core.flush()
         run.save()
@@ -60,6 +64,8 @@ class Actor(NamedTuple):
     parts: Parts
     explorer: Explorer
     phase: Phase
+    refusal: str | None = None  # why it must not act without exploring
+    failure: str | None = None  # why it must not go on exploring either
 
 
 class Inline:
@@ -69,7 +75,10 @@ class Inline:
         self.run, self._saved = run, run.core.recorder.steps
 
     def actor(self) -> Actor:
-        return Actor(self.run.parts, self.run.core.pupil.explorer, self.run.core.phase())
+        run, pupil = self.run, self.run.core.pupil
+        phase, refusal = run.core.phase()._replace(noise=max(pupil.relative_error, _LEAST_NOISE)), run.refusal()
+        failure = f"{refusal}. The steps since have not shown it either" if pupil.overdue else None
+        return Actor(run.parts, pupil.explorer, phase, refusal, failure)
 
     def take(self, step: Step, continues: bool) -> None:
         self.run.take(step, continues)
@@ -93,7 +102,7 @@ class Inline:
 class _Lesson(NamedTuple):
     parts: Parts  # the acting copy, which is new if the agent has been replaced
     weights: dict[str, Tensor]
-    phase: Phase
+    actor: Actor  # the learner's own
 
 
 class Beside(Inline):
@@ -104,6 +113,7 @@ class Beside(Inline):
         self._rows: queue.SimpleQueue[tuple[Step, bool] | None] = queue.SimpleQueue()
         self._copied: tuple[Parts, Parts] | None = None
         self._failure: BaseException | None = None
+        self._failures = self._retry_at = 0  # in a row; the count of rows at which to try again
         self._lesson = self._taken = self._publish()
         self._explorer = self._explorer_for(self._lesson.parts, run.core.pupil.explorer)
         self._thread = threading.Thread(target=self._work, name="rlloop learning", daemon=True)
@@ -115,8 +125,11 @@ class Beside(Inline):
             self._explorer = self._explorer_for(lesson.parts, self._explorer)
         if lesson.weights is not self._taken.weights:
             restore(lesson.parts.tensors(), lesson.weights)
-        self._taken = lesson
-        return Actor(lesson.parts, self._explorer, lesson.phase)
+            lesson.parts.refresh()
+        self._taken, actor = lesson, lesson.actor._replace(parts=lesson.parts, explorer=self._explorer)
+        if self._failures >= _ATTEMPTS and actor.phase.warming_up:
+            return actor._replace(failure="learning keeps failing, so the warm-up has stopped")
+        return actor
 
     def take(self, step: Step, continues: bool) -> None:
         if self._thread.is_alive():
@@ -128,7 +141,7 @@ class Beside(Inline):
     def check(self) -> None:
         if (failure := self._failure) is not None:
             self._failure = None
-            failure.add_note("Learning has stopped. Acting and recording go on; open the folder again to learn.")
+            failure.add_note("Learning failed, and will be tried again. Acting and recording go on.")
             raise failure
 
     def close(self) -> None:
@@ -136,20 +149,30 @@ class Beside(Inline):
         self._thread.join()
 
     def _work(self) -> None:
-        run = self.run
         try:
-            with computing(run.config.threads):
+            with computing(self.run.config.threads):
                 while self._drain():
-                    rounds, parts = run.core.pupil.schedule.rounds, run.parts
-                    run.core.pupil.explorer.succeed(self._explorer)  # so that a restart draws new noise
-                    super().update()
-                    if (rounds, parts) == (run.core.pupil.schedule.rounds, run.parts):
-                        self._lesson = self._lesson._replace(phase=run.core.phase())
-                    else:
-                        self._lesson = self._publish()
+                    if self.run.core.recorder.steps >= self._retry_at:
+                        self._learn()
+                self.run.core.pupil.explorer.succeed(self._explorer)
                 super().close()
         except BaseException as error:  # the user's loop must hear of anything at all
-            self._failure = error
+            self._failure, self._failures = error, _ATTEMPTS
+
+    def _learn(self) -> None:
+        run = self.run
+        rounds, parts = run.core.pupil.schedule.rounds, run.parts
+        run.core.pupil.explorer.succeed(self._explorer)  # so that a restart has the last action, and draws new noise
+        try:
+            super().update()
+            if (rounds, parts) != (run.core.pupil.schedule.rounds, run.parts):
+                self._lesson, self._failures = self._publish(), 0
+            elif not self._failures:  # a round that failed halfway has left the learner ahead of the acting copy
+                self._lesson = self._lesson._replace(actor=super().actor())
+        except Exception as error:  # such as a full disk, or too little memory for a moment
+            self._failure = self._failure if self._failures else error
+            self._retry_at = run.core.recorder.steps + min(2**self._failures, run.config.learn.every)
+            self._failures += 1
 
     def _drain(self) -> bool:
         """Waits for a row, and takes all that have come. False once the loop has closed."""
@@ -166,8 +189,9 @@ class Beside(Inline):
             copy = build_fastest(parts.config, parts.observation_space, parts.actions.space)
             copy.sample_time, self._copied = parts.sample_time, (parts, copy)
             restore(copy.tensors(), weights)
+            copy.refresh()
             copy.rehearse(np.ones((1, observation_size(parts.observation_space)), np.float32))
-        return _Lesson(self._copied[1], weights, self.run.core.phase())
+        return _Lesson(self._copied[1], weights, super().actor())
 
     def _explorer_for(self, parts: Parts, earlier: Explorer) -> Explorer:
         explorer = Explorer(parts.agent, 1, parts.config.seed, self.run.core.pupil.explorer.habits)

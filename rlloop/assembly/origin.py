@@ -8,6 +8,7 @@ from pathlib import Path
 from rlloop.assembly.task import EnvSource, Task
 from rlloop.data.datasets import Dataset
 from rlloop.envs.identity import identify
+from rlloop.support.errors import UserError
 
 
 class Origin:
@@ -25,7 +26,7 @@ class Origin:
             "path": os.pathsep.join(map(str, self.dataset.paths)),
         }
 
-    def continue_from(self, earlier: dict[str, str | None] | None, checkpoint: Path) -> None:
+    def continue_from(self, earlier: dict[str, str | None] | None, checkpoint: Path, resumed: bool) -> None:
         """Warns of whatever has changed. Formats 1 and 2 have no record, so there the files' ages tell."""
         if earlier is None:
             file = self.dataset.path if self.dataset else checkpoint
@@ -38,8 +39,10 @@ class Origin:
             if earlier["env"] != self._env and not self._online:
                 warnings.warn(f"this run began on {earlier['env']}, and goes on with {self._env}", stacklevel=1)
         if changed and self.dataset:
-            warnings.warn(
+            problem = (
                 f"dataset={self.dataset.name} has changed since this run read it, and the run keeps the old rows: "
-                "to learn from the new ones, start a run in another hydra.run.dir",
-                stacklevel=1,
+                "to learn from the new ones, start a run in another hydra.run.dir"
             )
+            if not (resumed or self._online):  # the same command again means the file as it is now
+                raise UserError(f"{problem}; or give resume= to go on without them")
+            warnings.warn(problem, stacklevel=1)

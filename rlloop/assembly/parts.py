@@ -4,20 +4,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Space
 from torch import Tensor
 
 from rlloop.acting.agent import Agent, Situation
+from rlloop.assembly.validation import refit
 from rlloop.envs.actions import Actions
 from rlloop.envs.spaces import describe
+from rlloop.imagine.limits import Limits
 from rlloop.models.encoder import Encoder
 from rlloop.models.ensemble import Ensemble
 from rlloop.models.outlook import Outlook
+from rlloop.models.ranges import Ranges
 from rlloop.models.value import Value
 from rlloop.protocols import Accelerator
 from rlloop.run.formats import NEWER
 from rlloop.settings.config import Config
 from rlloop.support.state import nest, restore, snapshot
+
+UNTRAINED = "this run has not learned enough to keep a plant safe: resume it until its warm-up is over"
 
 
 @dataclass(eq=False)
@@ -30,7 +36,10 @@ class Parts:
     value: Value | None
     accelerator: Accelerator
     outlook: Outlook | None
+    ranges: Ranges
+    limits: Limits | None
     sample_time: float | None = None  # in seconds, if a table gave one
+    refusal: str | None = None  # why it must not act
 
     @property
     def encoder(self) -> Encoder | None:
@@ -46,6 +55,21 @@ class Parts:
         self.sample_time = contents.get("sample_time")
         if self.outlook and "outlook.range" not in contents["weights"]:
             self.outlook.guess_range()
+        untrained = self.config.is_guarded and self.model is not None and not self.model.inputs.count.any()
+        self.refusal = contents.get("refusal") or (UNTRAINED if untrained else None)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Works out what follows from the weights. Call it when they have changed."""
+        model, outlook = self.model, self.outlook
+        assert model is not None and outlook is not None
+        if not model.encoder:  # a code's range says nothing of the readings
+            refit(self.config, model, outlook, self.ranges)
+        if self.limits and model.inputs.count.any() and not outlook.spreads.any():
+            with torch.no_grad():  # none were measured, so those in the middle of the data must do
+                still = outlook.spreads.new_zeros(1, 1, len(outlook.spreads), self.actions.size)
+                paths = self.agent.imagination.unroll(model.inputs.mean[None], still, None)
+                outlook.spreads.copy_(outlook.forecast(paths).spread[0].nan_to_num(0, 0))
 
     def contents(self, offline: bool) -> dict[str, Any]:
         """The part of a checkpoint that a controller needs."""
@@ -55,11 +79,12 @@ class Parts:
             "weights": snapshot(self.tensors()),
             "offline": offline,
             "sample_time": self.sample_time,
+            "refusal": self.refusal,
         }
 
     def rehearse(self, obs: np.ndarray, optimism: float = 0.0, wholly: bool = False) -> None:
         """One throwaway decision on obs[B,O]: it compiles, and tries the user's code. `wholly` adds a forecast."""
         now = Situation(obs, np.ones(len(obs), bool), self.agent.start(len(obs)))
-        decision = self.agent.act(now, 0, optimism, quiet=True)
+        decision = self.agent.act(now, 0, optimism)
         if wholly:
             self.agent.foresee(now, decision)

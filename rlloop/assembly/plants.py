@@ -1,7 +1,7 @@
 """What only plants have: roles for signals, a history, limits, and a report on the fit."""
 
 import math
-import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -23,6 +23,7 @@ from rlloop.imagine.limits import Limits
 from rlloop.learners import linear
 from rlloop.learners.plant import PlantLearner
 from rlloop.models.ensemble import Ensemble
+from rlloop.models.outlook import Outlook
 from rlloop.models.plant import Layout, Plant
 from rlloop.protocols import Model
 from rlloop.results import fit
@@ -43,11 +44,23 @@ def layout_of(config: Config, space: Space, action_size: int, history: int | Non
         roles = [tuple(range(first, last)), tuple(range(last, observed))]
     else:
         roles = [_positions(space, getattr(signals, role), role) for role in ("setpoints", "disturbances")]
-    layout = Layout(observed, action_size, history or config.model.history, *roles)
+    periods = by_column(config, space, "periods")
+    wraps = tuple(periods.get(i, 0.0) for i in range(observed)) if periods else ()
+    layout = Layout(observed, action_size, history or config.model.history, roles[0], roles[1], wraps)
     if len(layout.outputs) + sum(map(len, roles)) != observed or not layout.outputs:
         raise UserError("signals.setpoints and signals.disturbances must not overlap, and must leave an output")
     check_state(sum(layout.sizes))
     return layout
+
+
+def by_column(config: Config, space: Space, key: str) -> dict[int, Any]:
+    """`signals.ranges` or `signals.periods`, by each column's place in the observation."""
+    signals = config.signals
+    if not config.from_table:
+        named = {int(name) if name.isdigit() else name: given for name, given in getattr(signals, key).items()}
+        return {i: given for name, given in named.items() for i in _positions(space, [name], key)}
+    names = [*signals.observed, *map(str, signals.actions if key == "ranges" else ())]
+    return {i: given for i, given in signals.by_column(key, names).items() if i < len(signals.observed)}
 
 
 def check_state(size: int) -> None:
@@ -62,7 +75,8 @@ def identify(config: Config, table: Table, observation_space: Space, action_spac
         raise UserError(f"signals.actions names {log.actions.shape[1]} columns, and the env takes {action_space}")
     points = actions.encode(torch.tensor(actions.from_env(log.actions), dtype=torch.float32))
     layout = layout_of(config, observation_space, actions.size, 1)
-    history, horizon = linear.identify(torch.tensor(log.obs), points.double(), torch.tensor(log.ages), layout)
+    obs, ages, known = map(torch.tensor, (log.unwrapped(config.signals), log.ages, log.known))
+    history, horizon = linear.identify(obs, points.double(), ages, known, layout)
     return dict(zip(FOUND, (history, horizon, min(5000, 2000 + len(points) // 4)), strict=True))
 
 
@@ -71,9 +85,13 @@ class Tracking:
     """Minus the distance of the first outputs from their set-points."""
 
     setpoints: list[int]
+    nearest: Callable[[Tensor, Tensor], Tensor] | None = None  # the model's, if a reading wraps
 
     def __call__(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
-        return -(next_obs[:, : len(self.setpoints)] - obs[:, self.setpoints]).abs().sum(1)
+        count, targets = len(self.setpoints), obs[:, self.setpoints]
+        if self.nearest:
+            next_obs = self.nearest(next_obs, torch.cat([targets, next_obs[:, count:]], 1))
+        return -(next_obs[:, :count] - targets).abs().sum(1)
 
 
 def tracking_reward(config: Config) -> Tracking | None:
@@ -101,7 +119,9 @@ def rate_limit(config: Config, actions: Actions) -> RateLimit | None:
     return RateLimit(actions, per_action(config.limits.move, actions, "limits.move"))
 
 
-def state_limits(config: Config, model: Model, actions: Actions, observed: int) -> Limits | None:
+def state_limits(
+    config: Config, model: Model, outlook: Outlook | None, actions: Actions, observed: int
+) -> Limits | None:
     limits = config.limits
     if not limits.on_state:
         return None
@@ -113,12 +133,11 @@ def state_limits(config: Config, model: Model, actions: Actions, observed: int) 
         bounds.append(torch.tensor(padded, dtype=torch.float32, device=actions.device))
     if (bounds[0] > bounds[1]).any():
         raise UserError("limits.low lies above limits.high")
-    if isinstance(model, Ensemble) and not isinstance(model, Plant):
-        message = "this model's errors were not calibrated, so limits hold for its forecasts, and not at limits.risk"
-        advice = "leave a margin of your own" if model.encoder else "train with the limits, or with model.linear=true"
-        warnings.warn(f"{message}: {advice}", stacklevel=2)
+    wraps = model.periods if isinstance(model, Plant) else None
+    if wraps is not None and (torch.stack(bounds).isfinite() & (wraps > 0)).any():
+        raise UserError("limits.low and limits.high do not work on a column of signals.periods: use limits.function")
     function = Checked(locate(limits.function, "limits.function"), "limits", None) if limits.function else None
-    margins = partial(_margins, model, bounds[0], NormalDist().inv_cdf(1 - limits.risk))
+    margins = partial(_margins, model, outlook, bounds[0], NormalDist().inv_cdf(1 - limits.risk))
     return Limits(model, actions, bounds[0], bounds[1], function, margins, partial(_units, model, bounds[0]))
 
 
@@ -136,9 +155,9 @@ def report_fit(
     fit.publish(folder, facts, held_out, responses.cpu().numpy(), config.signals.observed[:outputs], names)
 
 
-def _margins(model: Model, like: Tensor, deviations: float, horizon: int) -> Tensor:
+def _margins(model: Model, outlook: Outlook | None, like: Tensor, deviations: float, horizon: int) -> Tensor:
     if not isinstance(model, Plant):
-        return like.new_zeros(horizon, len(like))
+        return deviations * outlook.errors(horizon) if outlook else like.new_zeros(horizon, len(like))
     return deviations * model.errors[torch.arange(horizon, device=like.device).clamp_max(len(model.errors) - 1)]
 
 

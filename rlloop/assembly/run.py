@@ -16,13 +16,14 @@ from rlloop.acting.collector import Collector
 from rlloop.acting.episodes import AT_ONCE
 from rlloop.acting.quitting import QuittingWatch
 from rlloop.acting.recorder import Recorder, Step
+from rlloop.assembly import verdict
 from rlloop.assembly.backends import build_fastest
 from rlloop.assembly.findings import awaits_rows, enough_rows, findings
 from rlloop.assembly.origin import Origin
-from rlloop.assembly.parts import Parts
+from rlloop.assembly.parts import UNTRAINED, Parts
 from rlloop.assembly.plants import FOUND, identify, report_fit
 from rlloop.assembly.pupil import make_pupil
-from rlloop.assembly.sizes import make_buffer
+from rlloop.assembly.sizes import USUAL_CAPACITY, make_buffer
 from rlloop.assembly.task import Task
 from rlloop.assembly.values import settle
 from rlloop.core import Core, Progress
@@ -38,8 +39,8 @@ from rlloop.models.plant import Plant
 from rlloop.run import checkpoint, folder
 from rlloop.run.formats import NEWER
 from rlloop.run.logs import Logs
-from rlloop.settings.config import MAY_CHANGE, Config, fixed_differences, parse_config
-from rlloop.settings.recipes import Sizes, with_settings
+from rlloop.settings.config import MAY_CHANGE, ON_REQUEST, Config, fixed_differences, parse_config
+from rlloop.settings.recipes import PLAIN, Sizes, with_settings
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
 
@@ -58,8 +59,11 @@ class Run:
         self.path, self.task, self._origin, training = path, task, origin, saved["training"] if saved else {}
         self._sizes, opening = Sizes.of(task.observation_space, task.action_space), Progress()
         self._found: dict[str, Any] = training.get("found", {})
-        self._counts: dict[str, int] = training.get("table", {})
+        self._counts: dict[str, Any] = training.get("table", {})
+        self._reason: str | None = training.get("reason")  # why its log was refused
+        self._logged: int = training.get("logged", 0)  # the rows that the log gave
         self._written: Config | None = None
+        self._by_name = config.resume is not None  # whether the settings are the run's own, but for those named
         with opening.timed("train_seconds"):
             config = self._settled(config, saved)
         # The keys that were left at `auto`, until the first rows have shown whether the agent needs memory.
@@ -72,7 +76,7 @@ class Run:
         self.journal = stack.enter_context(closing(Journal(path, recorder.buffer)))
         self.collector = Collector(task.training, recorder, config.seed) if task.training else None
         watch = None if config.terminal_reward else QuittingWatch()
-        self.core = Core(recorder, pupil, self._log, self._reconsider, config.buffer.capacity, watch)
+        self.core = Core(recorder, pupil, self._log, self._reconsider, self._review, config.buffer.capacity, watch)
 
         if saved is not None:
             self._restore(saved)
@@ -81,6 +85,7 @@ class Run:
         self._rehearse()
         if origin.dataset is not None:
             self._take_in(origin.dataset, saved is None, config.steps - step)
+        self._assess()
 
         folder.keep_edits(path, saved["config"] if saved else None, self.summary().keys())
         marks, settings = (training.get("log_bytes", 0), training.get("log_mark")), checkpoint.plain(config.plain())
@@ -100,6 +105,7 @@ class Run:
 
     def save(self) -> None:
         core, pupil = self.core, self.core.pupil
+        self.parts.refusal = self.refusal()
         training = {
             "buffer": self.journal.save(),
             "collector": (self.collector or core.recorder).state_dict(),
@@ -109,6 +115,8 @@ class Run:
             **dict(zip(("log_bytes", "log_mark"), self._logs.sync(), strict=True)),
             "origin": self._origin.record,
             "table": self._counts,
+            "reason": self._reason,
+            "logged": self._logged,
             "found": self._found,
             "open": self._open,
             "online": self.task.online,
@@ -120,6 +128,12 @@ class Run:
             folder.write_config(self.path, checkpoint.plain(self.config.plain()))
             self._written = self.config
 
+    def refusal(self) -> str | None:
+        """Why the agent must not act without exploring, if it must not."""
+        if self.core.phase().ready or not self.config.is_guarded:
+            return None
+        return f"dataset={','.join(self.config.sources)}: {self._reason}" if self._reason else UNTRAINED
+
     def take(self, step: Step, continues: bool) -> None:
         """A row of the user's own loop, which the journal already has."""
         if not continues:
@@ -129,7 +143,8 @@ class Run:
     def report_fit(self) -> None:
         parts, learner = self.parts, self.core.pupil.schedule.model
         if self._counts and isinstance(parts.model, Plant) and isinstance(learner, PlantLearner):
-            facts = self._counts | {"sample_time": parts.sample_time}
+            facts = self._counts | {"sample_time": parts.sample_time, "reason": self._reason}
+            facts["verdict"] = "refused" if self._reason else "ready"
             report_fit(self.path, self.config, parts.model, learner, parts.actions, facts)
 
     def summary(self) -> dict[str, Any]:
@@ -140,14 +155,16 @@ class Run:
             self.core.pupil.schedule,
         )
         trained = step >= config.steps and schedule.rounds >= schedule.offline_rounds
-        evaluated = progress.eval_step == step
+        evaluated, awaited = progress.eval_step == step, config.eval.episodes and self.task.envs and not self.refusal()
         return {
             "env": self.task.name,
             "planner": config.planner.name,
             "seed": config.seed,
             "steps": step,
-            "finished": trained and (evaluated or not (config.eval.episodes and self.task.envs)),
+            "finished": trained and (evaluated or not awaited),
             "eval_return": progress.eval_return if evaluated else None,
+            "eval_success": progress.eval_success if evaluated else None,
+            "warmup_return": progress.warmup_return,
             "train_seconds": progress.train_seconds,
             "eval_seconds": progress.eval_seconds,
             "compile_seconds": progress.compile_seconds,
@@ -162,11 +179,15 @@ class Run:
         if isinstance(dataset, Table):
             spaces = (self.task.observation_space, self.task.action_space)
             found = {key: dotted(earlier)[key] for key in FOUND} if earlier else identify(config, dataset, *spaces)
+        if dataset is not None and config.buffer.capacity == USUAL_CAPACITY:  # the default makes room for the data
+            rows = 0 if earlier else dataset.count()
+            room = earlier["buffer"]["capacity"] if earlier else USUAL_CAPACITY + rows * (2 * rows > USUAL_CAPACITY)
+            found = found | {"buffer.capacity": max(room, USUAL_CAPACITY)}
         config = settle(config, self._sizes, earlier, found)
-        if earlier is not None and (differences := fixed_differences(earlier, config.plain())):
+        if earlier is not None and (differences := fixed_differences(earlier, config.plain(), self._by_name)):
             raise UserError(
                 f"{self.path} holds a different run: {'; '.join(differences[:3])}. Only {', '.join(MAY_CHANGE[:-1])} "
-                "may change; start a new run in another hydra.run.dir"
+                f"may change, and with resume=, {', '.join(ON_REQUEST)}; start a new run in another hydra.run.dir"
             )
         if earlier is not None and saved is None:
             message = f"{self.path} has no checkpoint, so its run starts again; any logs are copied first"
@@ -174,7 +195,7 @@ class Run:
         return config
 
     def _left_open(self, config: Config) -> list[str]:
-        return sorted(key for key in config.auto if not under(key, MAY_CHANGE)) * awaits_rows(config, self._sizes)
+        return sorted(key for key in config.auto if key in PLAIN and not under(key, MAY_CHANGE)) * awaits_rows(config, self._sizes)
 
     def _build(self, config: Config) -> Parts:
         batch = max(config.num_envs, min(config.eval.episodes, AT_ONCE))
@@ -208,14 +229,33 @@ class Run:
                 core.pupil.explorer.succeed(earlier.explorer)
                 self.parts.rehearse(np.ones((config.num_envs, self._sizes.observations), np.float32))
 
+    def _review(self) -> None:
+        """After a round of learning."""
+        schedule, outlook = self.core.pupil.schedule, self.parts.outlook
+        if self._counts and schedule.rounds == schedule.offline_rounds and isinstance(schedule.model, PlantLearner):
+            self._reason = self._reason or verdict.after_fitting(self.config, schedule.model)
+            if self._reason and outlook:  # under feedback, a good forecast may only have learned the controller
+                outlook.relative_error.fill_(1)
+        self.parts.refresh()
+        self._assess()
+
+    def _assess(self) -> None:
+        config, pupil = self.config, self.core.pupil
+        pupil.relative_error, pupil.doubted = verdict.relative_error(self.parts), self._logged if self._reason else 0
+        # A short dataset is followed by a warm-up only where that can do no harm.
+        may_harm = config.is_guarded or self.task.online
+        pupil.proven = bool(config.dataset) and may_harm and not self._reason
+
     def _take_in(self, dataset: Dataset, new: bool, coming: int) -> None:
         config, buffer, agent = self.config, self.core.recorder.buffer, self.parts.agent
 
         if new and isinstance(dataset, Table):
             self._counts, self.parts.sample_time = dataset.counts(), dataset.log.sample_time
+            self._reason = verdict.before_fitting(config, dataset)
         if new:
             reward = agent.reward if config.reward else None
             dataset.fill(buffer, self.task.observation_space, self.task.action_space, reward)
+            self._logged = buffer.size
         if buffer.size + coming / config.env.action_repeat > config.buffer.capacity:
             message = "new steps will overwrite the dataset's oldest rows: raise buffer.capacity to keep them"
             warnings.warn(message, stacklevel=1)
@@ -227,7 +267,7 @@ class Run:
             spaces[0] = rebuild(saved["spaces"][0])  # a table's has no bounds, and the user's may
         if not all(map(same_space, map(rebuild, saved["spaces"]), spaces)):
             raise UserError(f"the spaces of {task.name} have changed since {self.path} was saved: start a new run")
-        self._origin.continue_from(training.get("origin"), self.path / checkpoint.NAME)
+        self._origin.continue_from(training.get("origin"), self.path / checkpoint.NAME, self._by_name)
         self.parts.restore(saved)
         restore_buffer(core.recorder.buffer, training["buffer"], self.journal)
         core.pupil.explorer.load_state_dict(training["explorer"])
@@ -237,6 +277,7 @@ class Run:
             core.recorder.load_state_dict(training["collector"])
         for step, continues in self.journal.later() if training.get("online") else ():
             self.take(Step(*step), continues)
+            core.pupil.explorer.last = core.pupil.explorer.last._replace(action=np.array(step[1])[None])
         if self.collector and training["collector"]:
             self.collector.replay(training["collector"], self.config.checkpoint.replay)
         elif task.online:

@@ -11,7 +11,7 @@ from rlloop.settings.config import Config
 from rlloop.support.errors import UserError
 from rlloop.support.machine import check_memory, find_device
 
-_USUAL_CAPACITY = 1_000_000
+USUAL_CAPACITY = 1_000_000
 _OVERHEAD = 150  # Python's, in bytes for each frame
 
 
@@ -55,7 +55,7 @@ def make_buffer(config: Config, columns: Columns, width: int, rows: int) -> Repl
     rows = max(1, min(capacity, rows))
     fix = "lower buffer.capacity" + (", or set buffer.device=cpu" if device.type == "cuda" else "")
     # Whoever raises the capacity means to fill it, and should hear now if they cannot.
-    counted = capacity if capacity > _USUAL_CAPACITY else rows
+    counted = capacity if capacity > USUAL_CAPACITY else rows
     check_memory(counted * (8 * columns.vectors + 4 * width + 18), device, f"a buffer of {counted:,} rows", fix)
     if not columns.pictures:
         return ReplayBuffer(rows, columns.size, width, device)

@@ -48,7 +48,7 @@ def open_task(
 ) -> Task:
     """Opens every kind of env that the run will need, so that none fails late. `spaces` are a checkpoint's."""
     if source is not None or config.env.id is not None:
-        return _open_envs(config, source, stack)
+        return _open_envs(config, source, stack, spaces is None)
     if dataset is None:
         raise UserError(
             "env.id is not set: give one, such as env.id=CartPole-v1. "
@@ -92,13 +92,13 @@ def env_maker(config: Config, source: EnvSource = None, **extra: str) -> Callabl
         name = given if given != "<lambda>" else spec.id if spec else type(env.unwrapped).__name__
         if pixels and env.render_mode != "rgb_array":
             raise UserError(f'env.pixels needs {name} to be made with render_mode="rgb_array"')
-        settings = (config.env.action_repeat, env is source, partial(viewed, config), pixels)
+        settings = (config.env.action_repeat, env is source, partial(viewed, config), pixels, config.has_signals)
         return FlatEnv(wrap(env, config.env.wrappers), name, *settings)
 
     return make
 
 
-def _open_envs(config: Config, source: EnvSource, stack: ExitStack) -> Task:
+def _open_envs(config: Config, source: EnvSource, stack: ExitStack, new: bool) -> Task:
     if config.env.action_low is not None:
         raise UserError("env.action_low and env.action_high stand in for an env: with one, use env.wrappers")
     if config.model_only:
@@ -121,11 +121,13 @@ def _open_envs(config: Config, source: EnvSource, stack: ExitStack) -> Task:
         warnings.warn(f"{name} will be evaluated between its training episodes, since {why}", stacklevel=1)
     spare = envs[count] if len(envs) > count else None
     if suspects := keeping_statistics(envs[0], spare if config.eval.episodes else None, make):
-        warnings.warn(
+        problem = (
             f"{name} under {', '.join(suspects)} keeps statistics from one episode to the next, so stored steps, new "
-            "steps and evaluation will disagree: leave the wrapper out, since rlloop normalises for itself",
-            stacklevel=1,
+            "steps and evaluation will disagree: leave the wrapper out, since rlloop normalises for itself"
         )
+        if new:
+            raise UserError(problem)
+        warnings.warn(problem, stacklevel=1)  # a stored run must still open
     spaces = (envs[0].seen, envs[0].env.action_space)
     training = workers or Envs([partial(envs.__getitem__, i) for i in range(count)], name, envs[0].borrowed, False)
     return Task(name, *spaces, envs[: max(count, 1)], make, spare, training)

@@ -58,7 +58,7 @@ def settle(
     plant = plant_recipe(sizes) if config.is_plant or found.get("model.linear") else {}
     found = found | (picture_recipe(sizes) if sizes.pictures else {})
     config = copy.copy(config)
-    config.auto |= found.keys() & {"signals.disturbances"}
+    config.auto |= found.keys() & {"signals.disturbances", "signals.max_missing", "buffer.capacity"}
     if "value.kind" not in config.auto:  # whoever chooses a kind wants a value
         plant.pop("value.learned", None)
     choices = {"value.kind": _best_kind(config, sizes), "planner.force_offsets": forced}
@@ -83,7 +83,7 @@ def settle(
         raise UserError("signals.* and tables need model.linear=true")
     today, kept = dotted(config.plain()), config.following(begun)
     changes = [f"{key}={value}" for key, value in dotted(kept.plain()).items() if value != today.get(key)]
-    if changes and earlier and not fixed_differences(earlier, kept.plain()):
+    if changes and earlier and not fixed_differences(earlier, kept.plain(), bool(config.resume)):
         warnings.warn(f"this run goes on as it began, with {', '.join(changes)}; a new one would not", stacklevel=1)
     return kept
 

@@ -18,6 +18,8 @@ from rlloop.settings.composition import resolve, to_plain
 from rlloop.settings.config import parse_config
 from rlloop.support.errors import UserError
 
+_LUCK = 0.05  # a gain of up to this share of the warm-up's return is none
+
 
 class JobFailed(BaseException):
     """Carries a fault, its cause, past Hydra's handlers and those for config errors."""
@@ -53,6 +55,7 @@ def job(composed: DictConfig) -> float | None:
 def _say_what_next(summary: dict[str, Any], path: Path) -> None:
     where = quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
     score = "not evaluated" if summary["eval_return"] is None else f"return {summary['eval_return']:.1f}"
+    score += "" if summary["eval_success"] is None else f", {summary['eval_success']:.0%} success,"
     print(
         f"{summary['env']}: {score} after {summary['steps']:,} steps and {summary['train_seconds']:.1f} s of training "
         f"({summary['device']}, {summary['backend']})\n"
@@ -62,3 +65,7 @@ def _say_what_next(summary: dict[str, Any], path: Path) -> None:
         f"  continue  python -m rlloop.train resume={where} steps={2 * summary['steps'] or 1000}",
         flush=True,
     )
+    final, first = summary["eval_return"], summary["warmup_return"]
+    if final is not None and first is not None and final <= first + _LUCK * abs(first):
+        success = "" if summary["eval_success"] is None else f", and {summary['eval_success']:.0%} of episodes succeed"
+        print(f"It is no better than its warm-up: a return of {final:.1f} against {first:.1f}{success}", flush=True)

@@ -21,9 +21,7 @@ _AHEAD, _BLOCK = 40, 4096  # steps of a response, and of a spectrum
 
 def shortcoming(log: Log, signals: Signals, tracked: int) -> str | None:
     """What the log does not show, if anything. The first `tracked` outputs must each answer to the actions."""
-    table = np.hstack([log.obs, log.actions])
-    for i, period in signals.by_column("periods", signals.observed).items():
-        table[:, i] = np.unwrap(table[:, i], period=period)
+    table = np.hstack([log.unwrapped(signals), log.actions])
     table = (table - table.mean(0)) / np.where(np.ptp(table, axis=0) > 0, table.std(0), np.inf)
     y, setpoints, d, u = np.split(
         table, np.cumsum([len(signals.outputs), len(signals.setpoints), len(signals.disturbances)]), 1

@@ -1,6 +1,8 @@
 """A buffer's rows and frames on disk. They are only ever appended, so a save costs as much as is new."""
 
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,11 @@ import torch
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.frames import FrameBuffer, Frames
 from rlloop.data.ledger import Ledger
+from rlloop.support.errors import UserError
 
 _FIELDS = ("states", "actions", "rewards", "next_states")
 _FLAGS = ("dones", "truncated", "_next_missing")
+_SYNC_SECONDS = 1.0
 
 
 class Journal:
@@ -25,9 +29,13 @@ class Journal:
         self._album = _Album(run, buffer.frames) if isinstance(buffer, FrameBuffer) else None
         self._ledgers = [self._rows, *([self._album.ledger] if self._album else [])]
         self._tails: list[int] = []  # the rows that were open ends when the buffer was last copied
+        self._failure: UserError | None = None
 
     def append(self, step: tuple, continues: bool) -> tuple:
         """Takes a row as `ReplayBuffer.add` does, and gives it as stored. The death of the process cannot lose it."""
+        if failure := self._failure:
+            self._failure = None
+            raise failure
         if self._album:
             before, after = self._album.frames.filed(np.stack([step[0], step[3]]))
             step = (before, *step[1:3], after, *step[4:])
@@ -56,6 +64,27 @@ class Journal:
         self._tails = list(buffer._tails.values())
         rows.sync(added)
         return {"added": added, "size": buffer.size, "tails": dict(buffer._tails)} | self._sizes | frames
+
+    @contextmanager
+    def syncing(self) -> Iterator[None]:
+        """Inside it, a thread puts appended rows on the disk itself, so that the user's loop never waits for one."""
+        stop = threading.Event()
+
+        def work() -> None:
+            while not stop.wait(_SYNC_SECONDS):
+                try:
+                    for ledger, end in reversed([(ledger, ledger.written) for ledger in self._ledgers]):
+                        ledger.sync(end)  # frames before the rows that name them
+                except UserError as error:
+                    self._failure = error
+
+        thread = threading.Thread(target=work, name="rlloop syncing", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
 
     def prune(self, state: dict[str, Any]) -> None:
         """Deletes the files whose rows had all been overwritten when the checkpoint with this `state` was saved."""

@@ -4,6 +4,7 @@ A record's serial number is the count of those before it. N.bin holds a fixed nu
 """
 
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from rlloop.run.files import keep_copy, writing
+from rlloop.run.files import keep_copy, sync_folder, writing
 from rlloop.support.errors import UserError
 
 _FILE_BYTES, _CHUNK_BYTES = 2**25, 2**22
@@ -25,6 +26,7 @@ class Ledger:
         self._factors = np.arange(self.record.itemsize // 4 - 1, dtype=np.uint32) * np.uint32(0x9E3779B2) + np.uint32(1)
         self.written = self._synced = 0
         self._open: tuple[Path, BinaryIO] | None = None
+        self._syncing = threading.Lock()
 
     def write(self, records: np.ndarray) -> None:
         """Once this returns, the death of the process cannot lose them."""
@@ -46,11 +48,17 @@ class Ledger:
 
     def sync(self, end: int) -> None:
         """Puts the records before serial `end` on the disk itself."""
-        for path in {self._path(serial) for serial in (*range(self._synced, end, self._per_file), end - 1)}:
-            if end and path.exists():
+        with self._syncing:
+            if end <= self._synced:
+                return
+            paths = {self._path(serial) for serial in (*range(self._synced, end, self._per_file), end - 1)}
+            for path in filter(Path.exists, paths):
                 with writing(path), path.open("r+b") as file:
                     os.fsync(file.fileno())
-        self._synced = end
+            if len(paths) > 1 or not self._synced % self._per_file:  # a new file's name must reach the disk too
+                sync_folder(self._folder)
+                sync_folder(self._folder.parent)
+            self._synced = end
 
     def load(self, serial: int, end: int) -> Iterator[np.ndarray]:
         """Chunks of the records from `serial` up to `end`, which is where it then goes on."""
@@ -73,7 +81,7 @@ class Ledger:
         """Deletes the files that hold nothing from serial `oldest` on."""
         for first, path in self._files():
             if first + self._per_file <= oldest:
-                with writing(path):
+                with writing(path), self._syncing:
                     path.unlink()
 
     def cut(self) -> None:

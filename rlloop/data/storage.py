@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rlloop.data.buffer import COLUMNS, ReplayBuffer
@@ -39,6 +40,17 @@ def stored_buffer(run: Path, contents: dict[str, Any]) -> ReplayBuffer:
             buffer.end_episode()
         buffer.add(*step)
     return buffer
+
+
+def open_episode(buffer: ReplayBuffer, stream: int, steps: int) -> np.ndarray:
+    """[steps+1,O]: the observations of a stream's episode in progress; or [0,O], if they are not all stored."""
+    order, tail = buffer._by_episode()[0], buffer._tails.get(stream, -1)
+    end = int((order == tail % buffer.capacity).int().argmax()) + 1 if tail >= buffer._added - buffer.size else 0
+    rows = order[end - steps : end] if end >= steps else order[:0]
+    states = torch.cat([buffer.states[rows], buffer.next_states[rows[-1:]]]).cpu()
+    return (
+        buffer.frames.columns.joined(*buffer.frames.unfiled(states)) if isinstance(buffer, FrameBuffer) else states
+    ).numpy()
 
 
 def logged_arrays(buffer: ReplayBuffer) -> dict[str, np.ndarray]:

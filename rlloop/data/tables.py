@@ -44,6 +44,13 @@ class Log(NamedTuple):
         """[N]: whether the step to the next row was measured at both ends."""
         return np.append((self.ages[1:] > 0) & self.measured[1:] & self.measured[:-1], False)
 
+    def unwrapped(self, signals: Signals) -> np.ndarray:
+        """The observations[N,O], with no jump where a reading wraps."""
+        obs = self.obs.copy()
+        for i, period in signals.by_column("periods", signals.observed).items():
+            obs[:, i] = np.unwrap(obs[:, i], period=period)
+        return obs
+
 
 class _Rows(NamedTuple):
     values: np.ndarray  # [N,C]
@@ -114,7 +121,7 @@ class Table(Dataset):
         kept = (x[usable] for x in (ends, ages, measured, rows.numbers))
         left_out = self._stretches(rows, np.column_stack([causes, np.isnan(rows.times) * UNREAD]), [*names, clock])
         log = Log(obs, actions, rewards, *kept, len(table), usual if signals.clock else None, left_out)  # type: ignore[call-arg]
-        if actions_are_late(obs, actions, log.known):
+        if actions_are_late(log.unwrapped(signals), actions, log.known):
             raise UserError("its actions are a row late: a row must hold the action that came after its reading")
         return log
 

@@ -6,12 +6,14 @@ import torch
 
 from rlloop.assembly.plants import Tracking
 from rlloop.deploy.portable import DRAWS, TABLE, Portable
-from rlloop.envs.actions import BoxActions
+from rlloop.envs.actions import OVERTRAVEL, BoxActions
 from rlloop.imagine.limits import Limits
 from rlloop.imagine.objective import TIE, ExpectedReturn
+from rlloop.models import gate
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN
 from rlloop.models.mlp import MLP
 from rlloop.models.plant import EDGE, OBSERVER, Plant
+from rlloop.models.ranges import LARGEST
 from rlloop.planners import CEM
 from rlloop.support.errors import UserError
 
@@ -30,6 +32,7 @@ def numbers_of(portable: Portable) -> Numbers:
         if given is not None:
             raise UserError(f"format=c cannot hold {key}={given}: use format=onnx")
     numbers = _model(portable) | _actions(portable) | _value(portable) | _goal(portable) | _search(portable)
+    numbers |= _checks(portable)
     numbers["WIDEST"] = max(*numbers["MODEL_SIZES"][1:], *numbers["PRIOR_SIZES"][1:], *numbers["CRITIC_SIZES"][1:])
     lanes = min(_MOST_LANES, numbers["POPULATION"] if numbers["HORIZON"] else 1, _TILE_FLOATS // numbers["SIZE"])
     return numbers | {"LANES": 2 ** (lanes.bit_length() - 1), "DRAWS": DRAWS, "TABLE": TABLE}
@@ -44,7 +47,7 @@ def _model(portable: Portable) -> Numbers:
     numbers = {
         "OBSERVED": portable.observed,
         "SIZE": model.state_size,
-        "MEMORY": portable.sizes[3],
+        "MEMORY": portable.sizes[4],
         "HISTORY": model.history,
         "PREDICTED": model.heads.reward,
         "SEEN": model.net.sizes[0] - portable.parts.actions.size,
@@ -67,6 +70,18 @@ def _model(portable: Portable) -> Numbers:
     spans, weights = plant.spans() if plant else (_NOTHING.long(), _NOTHING)
     linear = {name: getattr(plant, attribute, _NOTHING) for name, attribute in names.items()}
     return numbers | linear | {"SPANS": spans, "SPAN_WEIGHTS": weights}
+
+
+def _checks(portable: Portable) -> Numbers:
+    own, model = portable.parts.agent.gate, portable.parts.model
+    wraps = isinstance(model, Plant) and model.periods is not None
+    return {
+        **{name: getattr(gate, name) for name in ("SIGMAS", "AHEAD", "CONFIRMED", "RATE", "LIVE", "FROZEN", "FLOOR")},
+        **{f"GATE_{name.upper()}": getattr(own, name, _NOTHING) for name in ("widths", "bounds", "spans")},
+        **{name.upper(): getattr(model, name) if wraps else _NOTHING for name in ("periods", "middle")},
+        **{"GATED": own is not None, "MAX_MISSING": own.max_missing if own else 0, "WRAPS": wraps},
+        **{"RANGES": portable.table, "LARGEST": LARGEST, "OVERTRAVEL": OVERTRAVEL},
+    }
 
 
 def _actions(portable: Portable) -> Numbers:

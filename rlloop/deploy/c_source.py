@@ -33,7 +33,7 @@ int rlloop_state_size(void);
 
 /* One decision: fills `action`, updates `state`, and gives 0.
  * `previous_action` is what was really applied. NULL or NaN stands for the last action given, or at the start, for
- * unknown. If `obs` is not finite, it gives 1 and the previous action, and leaves `state` alone. */
+ * unknown. If it cannot believe `obs`, and cannot predict through it, it gives 1 and holds the previous action. */
 int rlloop_act(const float *obs, const float *previous_action, float *state, float *action);
 
 #ifdef __cplusplus

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlloop.deploy.onnx_graph import OPSET
 from rlloop.deploy.portable import Portable
 from rlloop.envs.actions import BoxActions
 from rlloop.envs.pictures import picture_of
@@ -15,19 +16,24 @@ from rlloop.envs.spaces import bounds
 
 _USE = {
     "c": """Compile `controller.c` with your program, without `-ffast-math`, and link with `-lm`.
-`controller.h` declares `{prefix}_act`. If a reading is not finite, it gives 1 and the previous action.
+`controller.h` declares `{prefix}_act`. Where it must hold the previous action, it gives 1.
 
     cc -O3 -march=native controller.c examples/selftest.c -lm -o selftest && ./selftest""",
     "onnx": """`controller.onnx` takes `obs`, `previous_action` and `state`, and gives `action` and `next_state`.
-If a reading is not finite, it gives the previous action, and the state as it was.
+It needs opset {opset}.
 
     python examples/selftest.py""",
 }
+_UNGATED = "If a reading is not finite, or is far out of range, it holds the previous action."
+_GATED = """A reading that is not finite, is out of range or is far from what the model expected is missing, and the
+model predicts through it. After {} in a row, or at an episode's start, it holds the previous action."""
 _PAGE = """# A controller from rlloop
 
 {use}
 
 Run that self-test on the machine that the controller will run on. {memory}
+
+{readings}
 
 Call it {when}. All arrays are float32. The state has {state} floats: start each episode with zeros, and
 keep it from call to call. `previous_action` is what was really applied; NaN stands for the last action given, or at the
@@ -61,7 +67,8 @@ def write_manual(portable: Portable, folder: Path, kind: str, prefix: str, memor
     ]
     example = next((folder / "examples").glob("example.*")).read_text()
     page = _PAGE.format(
-        use=_USE[kind].format(prefix=prefix),
+        use=_USE[kind].format(prefix=prefix, opset=OPSET),
+        readings=_GATED.format(gate.max_missing) if (gate := portable.parts.agent.gate) else _UNGATED,
         memory=memory,
         when=f"every {seconds:g} seconds" if seconds else f"every {config.env.action_repeat} step(s) of the env",
         state=sum(portable.sizes),

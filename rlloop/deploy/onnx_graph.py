@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from rlloop.deploy.vectors import NEEDED, make_vectors
 from rlloop.support.errors import UserError, first_cause, require
 
 RUNTIME = Path(__file__).parent / "runtime"
+OPSET = 20  # the exporter's default changes with torch
 
 
 def export(portable: Portable, folder: Path, prefix: str) -> tuple[str, str]:
@@ -22,13 +24,14 @@ def export(portable: Portable, folder: Path, prefix: str) -> tuple[str, str]:
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require(package, "deploy")
     vectors = make_vectors(portable)  # which also fills the tables that a trace must not fill
-    names = {"input_names": ["obs", "previous_action", "state"], "output_names": ["action", "next_state"]}
+    settings: dict[str, Any] = {"input_names": ["obs", "previous_action", "state"], "opset_version": OPSET}
+    settings["output_names"] = ["action", "next_state"]
     logger = logging.getLogger("torch.onnx")
     level, logger.level = logger.level, logging.ERROR
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             example = tuple(torch.tensor(column[1]) for column in vectors[:3])
-            program = torch.onnx.export(portable.eval(), example, dynamo=True, verbose=False, **names)  # type: ignore[arg-type]
+            program = torch.onnx.export(portable.eval(), example, dynamo=True, verbose=False, **settings)
     except torch.onnx.OnnxExporterError as error:
         advice = "your planner, network and functions must not branch on a tensor's value, or leave torch"
         raise UserError(f"the decision could not be traced ({first_cause(error)}): {advice}") from error

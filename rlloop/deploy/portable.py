@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rlloop.controller import Controller
-from rlloop.envs.actions import DiscreteActions
+from rlloop.envs.actions import BoxActions, DiscreteActions
 from rlloop.envs.columns import Columns
 from rlloop.models.plant import Plant
+from rlloop.models.ranges import in_range
 from rlloop.support.errors import UserError
 
 DRAWS = 2039  # a prime, so that every stride visits the whole table
@@ -39,11 +40,11 @@ class _Luck(TorchFunctionMode):
 
 
 class Portable(torch.nn.Module):
-    """A state is the count of decisions, the last action, the planner's warm start and the model's memory."""
+    """A state is the count of decisions, the last action and reading, the planner's warm start and the carry."""
 
     def __init__(self, controller: Controller) -> None:
         super().__init__()
-        controller._need_reward()
+        controller._need_model()
         self.parts, self.optimism, self.sample_time = controller._parts, controller._optimism, controller.sample_time
         actions, model, self._start = self.parts.actions, self.parts.model, self.parts.agent.start(1)
         if self.parts.config.planner.deadline_ms is not None:
@@ -56,21 +57,37 @@ class Portable(torch.nn.Module):
             consulted = model.consults_network()
             model.consults_network = lambda: consulted  # type: ignore[method-assign]
         self.columns = Columns(self.parts.observation_space)
-        self.observed = self.columns.full
-        self.sizes = [1, actions.width, self._start.plan.numel(), self._start.carry.numel()]
+        self.observed, self.table = self.columns.full, self.parts.ranges.table
+        self.sizes = [1, actions.width, 0 if self.columns.pictures else self.observed]
+        self.sizes += [self._start.plan.numel(), self._start.carry.numel()]
         # Where nothing is known and the reading is bad, the action is the middle of the range, or the first choice.
         self.neutral = actions.decode(torch.zeros(actions.size, dtype=torch.float32)).float()
 
     def forward(self, obs: Tensor, previous_action: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """obs[O], previous_action[V], state[S] -> action[V], next_state[S]. A reading that is not finite holds both."""
-        count, last, plan, carry = state.split(self.sizes)
-        previous = torch.where(previous_action.isfinite().all() | (count == 0), previous_action, last)
+        """obs[O], previous_action[V], state[S] -> action[V], next_state[S]. Where Python refuses, it holds."""
+        agent, actions, gate = self.parts.agent, self.parts.actions, self.parts.agent.gate
+        count, last, reading, plan, carry = state.split(self.sizes)
+        first, last = count == 0, last.where(count > 0, torch.nan)
+        previous = previous_action.where(actions.plausible(previous_action, last), last)
+        sound = (~previous.isnan() | ~previous_action.isfinite()).all()
         previous = previous.where(previous.isfinite().all(), torch.nan)
-        flat = self.columns.shrunk(obs.nan_to_num(0, 0, 0)[None])[0]
-        inputs = torch.cat([flat, previous, (count == 0).float()])[None]
+
+        flat = obs if gate else self.columns.shrunk(obs.nan_to_num(0, 0, 0)[None])[0]
+        valid = in_range(flat, reading.where(~first, torch.nan) if len(reading) else flat + torch.nan, self.table)
+        readable = valid.all() & obs.isfinite().all()
+        sound = sound & (readable | ~first if gate and gate.max_missing else readable)
+
+        inputs = torch.cat([flat, previous, first.float()])[None]
         memory = plan.view(self._start.plan.shape).to(self._start.plan.dtype), carry[None]
         with _Luck(count.long()):
-            outputs, plan, carry = self.parts.agent.decide(inputs, *memory, torch.default_generator, self.optimism)
-        action, sound = outputs[0, : self.sizes[1]], obs.isfinite().all()
-        after = torch.cat([count.where(count < CYCLE, 0) + 1, action, plan.flatten().float(), carry[0]])
-        return action.where(sound, previous.where(previous.isfinite(), self.neutral)), after.where(sound, state)
+            outputs, next_plan, carry = agent.decide(inputs, *memory, torch.default_generator, self.optimism)
+        action, stats = outputs[0, : actions.width], outputs[0, actions.width :]
+        usable = sound & (gate.missed(carry) <= gate.max_missing).all() if gate else sound
+        if "best_return" in agent.stat_names:
+            usable = usable & stats[agent.stat_names.index("best_return")].isfinite()
+        held = previous.clamp(actions.low, actions.high) if isinstance(actions, BoxActions) else previous
+        action = action.where(usable, held.where(previous.isfinite(), self.neutral))
+        reading = flat.where(valid, reading) if len(reading) else reading
+        plan = next_plan.flatten().float().where(usable, plan)
+        after = torch.cat([count.where(count < CYCLE, 0) + 1, action, reading, plan, carry[0]])
+        return action, after.where(sound, state)

@@ -16,6 +16,7 @@ from torch import Generator, Tensor
 from rlloop.support.errors import UserError
 
 MAX_ACTION_SIZE = 1024
+OVERTRAVEL = 0.05  # of an action's range: how far past its bounds, or past its last position, an actuator may read
 
 
 class BoxActions:
@@ -53,6 +54,11 @@ class BoxActions:
         slack = 1e-3 * self.half
         inside = (action >= self.low - slack) & (action <= self.high + slack)
         return (inside & (action == action.round()) if self.whole else inside).all(-1)
+
+    def plausible(self, read: Tensor, last: Tensor) -> Tensor:
+        """An actuator's read-back[*,V] after last[*,V], or NaN -> [*,V]. At the start it may be well out of bounds."""
+        off, slack = (read - self.centre).abs(), 2 * OVERTRAVEL * self.half
+        return (off <= self.half + slack) | ((read - last).abs() <= slack) | (last.isnan() & (off <= 5 * self.half))
 
     def snap(self, points: Tensor) -> Tensor:
         """points[*,A] -> the nearest points that can be applied."""
@@ -108,6 +114,9 @@ class DiscreteActions:
 
     def allows(self, action: Tensor) -> Tensor:
         return (self.decode(self.encode(action)) == action).all(-1)
+
+    def plausible(self, read: Tensor, last: Tensor) -> Tensor:
+        return self.decode(self.encode(read)) == read
 
     def snap(self, points: Tensor) -> Tensor:
         return _straight_through(points, self.encode(self.decode(points)))

@@ -26,15 +26,16 @@ class FlatEnv(gym.Wrapper):
         borrowed: bool = False,
         view: Callable[[gym.Space], gym.Space] = lambda space: space,
         pixels: int | None = None,
+        gaps: bool = False,
     ) -> None:
         """A `borrowed` env is the user's own object, and is left open. `view` marks a space's pictures.
 
-        With `pixels`, the observation is the rendered frame.
+        With `pixels`, the observation is the rendered frame. With `gaps`, a reading may be missing, and not finite.
         """
         super().__init__(env)
         self.name, self.action_repeat, self.borrowed, self._pixels = name, action_repeat, borrowed, pixels
         self.metadata = dict(env.metadata)  # a vector env writes to it
-        self._closed = False
+        self._closed, self._gaps = False, gaps
         self.episode_steps = 0  # counting repeats
         self.success: bool | None = None  # the last that `info` said of it in this episode
         try:
@@ -83,7 +84,9 @@ class FlatEnv(gym.Wrapper):
             for key in ("success", "is_success") if isinstance(info, dict) else ():
                 if isinstance(said := info.get(key), int | float | np.bool_ | np.number):
                     self.success = bool(said)
-            total += self._number(reward, "the reward")
+            paid = self._number(reward, "the reward")
+            # A reward may be made of the missing reading, and its step is never stored.
+            total += 0 if self._gaps and not abs(paid) <= 3e38 and not np.isfinite(self._flat(obs)).all() else paid
             if not abs(total) <= 3e38:  # the buffer is float32
                 raise self._refusal(f"the reward is {reward}")
             ends = self._number(terminated, "terminated") > 0, self._number(truncated, "truncated") > 0
@@ -114,7 +117,7 @@ class FlatEnv(gym.Wrapper):
             raise self._refusal(
                 f"the observation has {1 + len(more)} times the numbers that its space's shape declares"
             )
-        if not np.isfinite(flat).all():
+        if not (self._gaps or np.isfinite(flat).all()):
             column = int(np.isfinite(flat).argmin())
             raise self._refusal(f"the observation is {flat[column]} in column {column}")
         return flat

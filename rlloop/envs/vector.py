@@ -1,7 +1,9 @@
 """The training envs, stepped together: in this process, or each in its own."""
 
 import multiprocessing
+import pickle
 import signal
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -9,6 +11,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rlloop.envs.flat import FlatEnv
@@ -40,16 +43,17 @@ class _Member(gym.Wrapper):
     def begin(self, seeds: dict[int, int]) -> np.ndarray | None:
         return self.env.reset(seed=seeds[self._index])[0] if self._index in seeds else None
 
-    def play(self, actions: dict[int, Sequence[np.ndarray]]) -> Outcome | None:
-        """Up to the episode's end. The reward is the sum."""
-        outcome, total = None, 0.0
-        for action in actions.get(self._index, ()):
-            obs, reward, terminated, truncated, _ = self.env.step(action)
-            total += reward
-            outcome = Outcome(obs, total, terminated, truncated, self.env.episode_steps, self.env.success)
-            if terminated or truncated:
-                break
-        return outcome
+    def play(self, actions: dict[int, np.ndarray]) -> Outcome | None:
+        if self._index not in actions:
+            return None
+        return Outcome(*self.env.step(actions[self._index])[:4], self.env.episode_steps, self.env.success)
+
+    def safely(self, method: str, shares: dict[int, Any]) -> Any:
+        """In a worker. Gymnasium sends an exception by pickle, and waits for ever if that fails."""
+        try:
+            return getattr(self, method)(shares)
+        except Exception as error:
+            raise _portable(error) from None
 
 
 class Envs:
@@ -71,8 +75,8 @@ class Envs:
         """Resets the envs that have a seed; gives their observations."""
         return self._call("begin", seeds)
 
-    def play(self, actions: dict[int, Any]) -> dict[int, Outcome]:
-        """Each env's own run of actions[T,V]."""
+    def play(self, actions: dict[int, np.ndarray]) -> dict[int, Outcome]:
+        """Steps the envs that have an action[V]."""
         return self._call("play", actions)
 
     def close(self) -> None:
@@ -87,7 +91,7 @@ class Envs:
 
     def _call(self, method: str, shares: dict[int, Any]) -> dict[int, Any]:
         with self._naming_the_dead():
-            answers = self._vector.call(method, shares)
+            answers = self._vector.call(*["safely"] * self._parallel, method, shares)
         return {i: answers[i] for i in shares}
 
     @contextmanager
@@ -108,4 +112,13 @@ def _member(make: Callable[[], FlatEnv], index: int, parallel: bool) -> _Member:
         for name in _PARENTS:
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), signal.SIG_IGN)
+        torch.set_num_threads(1)  # a fork has none of the parent's threads, and would wait for them
     return _Member(make(), index)
+
+
+def _portable(error: Exception) -> Exception:
+    """It, if it survives a pickle and Gymnasium's way of raising it again; or else its name and its traceback."""
+    with suppress(Exception):
+        type(error)(pickle.loads(pickle.dumps(error)))
+        return error
+    return RuntimeError("".join(traceback.format_exception(error)).strip())

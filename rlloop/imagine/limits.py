@@ -33,3 +33,9 @@ class Limits:
                 -1
             )
         return breach.where(paths.terminated.cumsum(0) == paths.terminated, 0).sum(0)
+
+    def slack(self, z: Tensor, points: Tensor) -> Tensor:
+        """z[B,Z], points[B,A] -> how far each limit is from being broken now, [B,K]."""
+        obs = self.model.decode(z)
+        own = [-self.function(obs, self.actions.decode(points), obs).float().view(len(z), -1)] if self.function else []
+        return torch.cat([self.high - obs, obs - self.low, *own], 1)

@@ -32,7 +32,11 @@ class Calibration:
         real = self._experience.encoded(source.stretches(min(len(ratios), -(-len(source) // _APART)), AHEAD))
         forecast = outlook.forecast(self._imagination.unroll(real.states[:, 0], real.actions[:, None], None))
         counted = real.mask & real.known
-        miss = (model.decode(real.next_states) - forecast.centre).abs().nan_to_num(torch.inf).where(counted, torch.nan)
+        seen, start = model.nearest(model.decode(real.next_states), forecast.centre), model.decode(real.states[:, :1])
+        miss = (seen - forecast.centre).abs().nan_to_num(torch.inf).where(counted, torch.nan)
+        if counted.sum() >= _FEWEST:
+            relative = miss.nansum((0, 1)) / (model.nearest(seen, start) - start).abs().where(counted, 0).sum((0, 1))
+            outlook.relative_error.clamp_(max=relative.nan_to_num(1.0, 1.0))
         covered = (miss <= outlook.half_widths(forecast)).float().where(counted, torch.nan)
 
         # A young model improves fast, so its record grows by only three quarters of what is new.
@@ -44,6 +48,7 @@ class Calibration:
         if not measured:
             return {}
         outlook.widths.copy_(widths[torch.arange(AHEAD).clamp_max(measured - 1)])
+        outlook.spreads.lerp_(forecast.spread.median(0).values.nan_to_num(0, 0), 0.5 if outlook.spreads.any() else 1.0)
         usual = (ratios[:, 0] / widths[0]).clamp_max(STARTLING).nanmean(0)
         outlook.usual.copy_(usual.where(widths[0] > 0, 0))  # a column that is nearly always exact holds no surprise
 

@@ -57,7 +57,8 @@ class DynamicsLearner:
         for piece in source.pieces(self._chunk):
             steps, targets, weights = self._read(piece)
             guess = model.step(*(x.expand(model.members, -1, -1) for x in (steps.states, steps.actions)))
-            miss = (guess.state.mean(0) - steps.next_states)[:, change] * model.targets.inverse[change]
+            predicted, real = guess.state.mean(0)[:, change], steps.next_states[:, change]
+            miss = (predicted - model.nearest(real, predicted)) * model.targets.inverse[change]
             reward_miss = (guess.reward.mean(0) - targets[:, reward]) * model.targets.inverse[reward]
             called, ended = guess.terminated.mean(0) >= 0.5, steps.dones[:, 0] > 0
             errors = [miss.square().mean(1) * weights[:, 0], reward_miss.square() * weights[:, reward]]

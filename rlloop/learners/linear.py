@@ -59,15 +59,16 @@ def step_responses(slopes: Tensor, layout: Layout, steps: int) -> Tensor:
     return torch.stack(responses)
 
 
-def identify(obs: Tensor, points: Tensor, ages: Tensor, layout: Layout) -> tuple[int, int]:
-    """obs[N,O], points[N,A], and each row's count of earlier rows in its segment -> a history and a horizon.
+def identify(obs: Tensor, points: Tensor, ages: Tensor, known: Tensor, layout: Layout) -> tuple[int, int]:
+    """obs[N,O] and points[N,A] -> a history and a horizon.
 
+    ages[N] count the earlier rows in a segment, and known[N] is whether the step to the next row was measured.
     Histories are compared by their one-step errors on blocks of time that they were not fitted to. Errors further
     ahead would mislead on a closed loop, whose later actions answer the disturbances.
     """
     channels = layout.observed + layout.action_size
-    # A row is usable if the next continues its segment. A history leaves half of those, and five for each weight.
-    usable = [(k, ((ages[:-1] >= k - 1) & (ages[1:] > 0)).nonzero()[:, 0]) for k in _HISTORIES]
+    # A history leaves half of the known steps, and five for each weight.
+    usable = [(k, ((ages >= k - 1) & known).nonzero()[:, 0]) for k in _HISTORIES]
     options = [
         (k, rows)
         for k, rows in usable

@@ -12,6 +12,7 @@ from rlloop.protocols import Imagines, Metrics, Sampler
 
 _TRUSTS = (0.0, 0.5, 1.0)
 _STARTS = 600  # forecasts in one trial
+_FEWEST = 20  # forecasts whose mean error is worth reporting
 _KEPT = 0.95  # of earlier trials' errors, at each new one
 _SETTLED = 5  # rows for each weight, below which a fit is too wild for its errors to be kept
 _DOUBT = 0.1  # full trust must take this share off the linear model's error, and half trust half as much
@@ -36,11 +37,13 @@ class PlantLearner(DynamicsLearner):
 
     def observe(self, source: Sampler) -> None:
         plant = self._plant
+        if plant.periods is not None and not self._sums[0, 0]:
+            plant.centre_on(source.stretches(_STARTS, 1).states[:, 0].to(plant.device))
         for stored in source.pieces(self._chunk):
             steps = self._experience.encoded(stored)
             whole = steps.known if stored.past is None else stored.past[:, -1, :1].isfinite().to(plant.device)
             weights = steps.known * torch.where(whole, 1.0, _GUESSED).double()
-            changes = plant.decode(steps.next_states) - plant.decode(steps.states)
+            changes = plant.change(steps.states, steps.next_states)
             self._sums += linear.products(torch.cat([steps.states, steps.actions], 1), changes, weights)
         if self._sums[0, 0] > 0:
             fit = linear.solve(self._sums, plant.layout)
@@ -56,6 +59,7 @@ class PlantLearner(DynamicsLearner):
         """Also forecasts these rows, which sets `trust` and the errors that limits allow for."""
         plant, real = self._plant, self._experience.encoded(source.stretches(_STARTS, self._horizon))
         seen, start = plant.decode(real.next_states), real.states[:, 0]
+        seen = plant.nearest(seen, plant.decode(start)[:, None] + plant.change(real.states, real.next_states).cumsum(1))
         forecasts = []
         for trust in _TRUSTS:
             plant.trust.fill_(trust)
@@ -73,8 +77,9 @@ class PlantLearner(DynamicsLearner):
         return super().score(source) | {"model/trust": _TRUSTS[choice]}
 
     def held_out(self) -> dict[str, Tensor]:
-        """Root mean square errors[H,O] as far ahead as they were measured, and one forecast[H,O] beside the truth."""
-        errors = self._errors()
+        """Root mean square errors[H,O] as far ahead as enough forecasts reached, and one beside the truth."""
+        counts = self._counts[:, 0]
+        errors = self._errors()[:, : int((counts >= max(_FEWEST, float(counts[0]) / 4)).cumprod(0).sum())]
         compared = {"model": errors[self._choice()], "linear": errors[0], "no_change": errors[-1]}
         return compared | {"real": self._example[0], "forecast": self._example[1]}
 

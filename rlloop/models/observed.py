@@ -30,5 +30,8 @@ class FullyObserved:
     def recall(self, obs: Tensor, past: Tensor | None) -> Tensor:
         return obs
 
+    def nearest(self, obs: Tensor, other: Tensor) -> Tensor:
+        return obs
+
     def decode(self, z: Tensor) -> Tensor:
         return z

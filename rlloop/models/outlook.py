@@ -10,6 +10,7 @@ from rlloop.protocols import Trajectories
 
 AHEAD, COVERAGE = 20, 0.9  # the steps that are calibrated, and the share of outcomes that an interval should hold
 STARTLING = 3.0  # in intervals' widths: larger errors count as this, so that one spike is no lasting surprise
+_GAUSSIAN = 1.645  # deviations that hold that share
 
 
 class Forecast(NamedTuple):
@@ -24,12 +25,21 @@ class Outlook:
     def __init__(self, model: Ensemble) -> None:
         self._model, self.observed = model, model.decode(model.inputs.mean).shape[0]
         # An interval's half-width over the spread. Until there are errors to go by, that of a Gaussian.
-        self.widths = model.can_end.new_full((AHEAD, self.observed), 1.645)
+        self.widths = model.can_end.new_full((AHEAD, self.observed), _GAUSSIAN)
         self.usual = model.can_end.new_zeros(self.observed)  # the mean one-step error in widths, or 0 if unknown
         self.range = model.can_end.new_tensor([[torch.inf], [-torch.inf]]).repeat(1, model.state_size)
+        self.spreads = torch.zeros_like(self.widths)  # the usual ones, or 0 if unknown
+        # The least that held-out forecasts' errors have been, over those of predicting no change.
+        self.relative_error = torch.ones_like(self.usual)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"widths": self.widths, "usual": self.usual, "range": self.range}
+        return {name: getattr(self, name) for name in ("widths", "usual", "range", "spreads", "relative_error")}
+
+    def errors(self, horizon: int) -> Tensor:
+        """[H,O]: the deviation of a Gaussian with the usual intervals. Past those, it grows as a random walk's."""
+        ahead = torch.arange(1, horizon + 1, device=self.widths.device)
+        measured = (self.widths * self.spreads / _GAUSSIAN).cummax(0).values[ahead.clamp_max(AHEAD) - 1]
+        return measured * (ahead / AHEAD).clamp_min(1).sqrt()[:, None]
 
     def forecast(self, paths: Trajectories) -> Forecast:
         """Of the first candidate, rolled out with no noise."""

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from rlloop.envs.actions import Actions
 from rlloop.models.ensemble import Ensemble, log_std
+from rlloop.models.gate import Gate
 from rlloop.models.mlp import MLP
 from rlloop.models.modules import Modules
 from rlloop.protocols import Prediction
+from rlloop.support.machine import readable
 
 CALIBRATED = 128  # steps ahead for which errors are kept
 EDGE = 3.0  # standard deviations from the data's mean, past which the network sees nothing new
@@ -24,6 +26,7 @@ class Layout(NamedTuple):
     history: int
     setpoints: tuple[int, ...] = ()
     disturbances: tuple[int, ...] = ()
+    periods: tuple[float, ...] = ()  # of each column, or 0 where it does not wrap; empty if none does
 
     @property
     def sizes(self) -> list[int]:
@@ -72,32 +75,48 @@ class Plant(Ensemble):
         self.to_rest = zeros(layout.observed, layout.action_size)  # a change -> the steady action that would cause it
         self.trust = zeros(())
         self.errors = zeros(CALIBRATED, layout.observed)  # root mean square, on rows that had not been trained on
+        self.periods = self.drift.new_tensor(layout.periods) if layout.periods else None
+        self.middle = zeros(layout.observed)  # a state holds a reading that wraps within half a period of this
+        self.gate: Gate | None = None
 
     def tensors(self) -> dict[str, Tensor]:
-        own = ("centre", "slopes", "drift", "to_rest", "trust", "errors")
+        own = ("centre", "slopes", "drift", "to_rest", "trust", "errors", *["middle"] * bool(self.layout.periods))
         return super().tensors() | {name: getattr(self, name) for name in own}
 
     def initial(self, batch: int) -> Tensor:
-        return self.centre.new_zeros(batch, self.state_size)
+        return self.centre.new_zeros(batch, self.state_size + (self.gate.size if self.gate else 0))
 
     def observe(self, carry: Tensor, obs: Tensor, previous_action: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
-        """The carry is the last state. Its errors build up the load, which removes any steady offset."""
-        point = self._actions.encode(previous_action.nan_to_num())
-        expected = self.step(*(x.expand(self.members, -1, -1) for x in (carry, point))).state.mean(0)
-        seen, *past, load = expected.split(self.layout.sizes, -1)
-        moved = torch.cat([obs, *past, load + OBSERVER * self.moving * (obs - seen)], -1)
-        z = torch.where(first[:, None], self._at_rest(obs, previous_action), moved)
-        return z, z
+        """The carry is the last state, and then the gate's memory."""
+        z, memory = self._corrected(carry[:, : self.state_size], carry[:, self.state_size :], obs, previous_action)
+        if not readable(first) or first.any():
+            estimate, fresh = self.gate.start(obs) if self.gate else (obs, memory)
+            rested = self._at_rest(self.nearest(estimate, self.middle), previous_action)
+            z, memory = rested.where(first[:, None], z), fresh.where(first[:, None], memory)
+        return torch.cat([z, memory], 1), z
 
     def recall(self, obs: Tensor, past: Tensor | None) -> Tensor:
         """Before the earliest reading and action, the plant is taken to have rested there."""
+        obs = self.nearest(obs, self.middle)
         if past is None or self.history == 1:
             return self._at_rest(obs, obs.new_full((len(obs), self._actions.width), torch.nan))
         size, known = self.layout.observed, past[..., 0].isfinite().sum(1, keepdim=True)
         index = torch.arange(self.history - 1, device=self.device).minimum(known - 1).clamp_min(0)
         past = past.gather(1, index[..., None].expand_as(past))
-        lags = [past[..., :size].flatten(1), self._actions.encode(past[..., size:]).flatten(1)]
+        readings = past[..., :size]
+        if self.periods is not None:
+            readings = readings - self._turns(readings.diff(dim=1, prepend=obs[:, None])).cumsum(1)
+        lags = [readings.flatten(1), self._actions.encode(past[..., size:]).flatten(1)]
         return torch.where(known > 0, torch.cat([obs, *lags, torch.zeros_like(obs)], 1), self.recall(obs, None))
+
+    def nearest(self, obs: Tensor, other: Tensor) -> Tensor:
+        return obs if self.periods is None else obs - self._turns(obs - other)
+
+    def centre_on(self, obs: Tensor) -> None:
+        """Puts the cut of each column that wraps opposite the circular mean of obs[M,O]."""
+        if self.periods is not None:
+            angles = obs * (2 * torch.pi / self.periods.clamp_min(1e-30)) * (self.periods > 0)
+            self.middle.copy_(angles.sin().sum(0).atan2(angles.cos().sum(0)).nan_to_num() / 2 / torch.pi * self.periods)
 
     def decode(self, z: Tensor) -> Tensor:
         return z[..., : self.layout.observed]
@@ -114,7 +133,11 @@ class Plant(Ensemble):
         return (torch.cat([z, action], -1) - self.centre) @ self.slopes + self.drift
 
     def unexplained(self, z: Tensor, action: Tensor, next_z: Tensor) -> Tensor:
-        return (self.decode(next_z) - self.decode(z) - self.linear(z, action)) * self.moving
+        return (self.change(z, next_z) - self.linear(z, action)) * self.moving
+
+    def change(self, z: Tensor, next_z: Tensor) -> Tensor:
+        """-> [*,O], the shorter way round."""
+        return self.nearest(self.decode(next_z), self.decode(z)) - self.decode(z)
 
     def step(self, z: Tensor, action: Tensor, noise: Tensor | None = None) -> Prediction:
         obs, readings, actions, load = z.split(self.layout.sizes, -1)
@@ -139,6 +162,26 @@ class Plant(Ensemble):
 
     def relevant(self) -> Tensor:
         return self._not_load if self._learns_reward else self.causes[: self.state_size]
+
+    def _corrected(self, z: Tensor, memory: Tensor, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Predicts a step, and takes in the reading. Innovations build up the load, which removes any steady offset."""
+        point = self._actions.encode(action.nan_to_num())
+        expected = self.step(*(x.expand(self.members, -1, -1) for x in (z, point))).state.mean(0)
+        seen, readings, actions, load = expected.split(self.layout.sizes, -1)
+        estimate = self.nearest(obs, seen)
+        if self.gate:
+            estimate, jump, memory = self.gate(memory, obs, estimate, seen, self.decode(z))
+            if jump is not None:  # an upset moves the level: it is neither a speed nor a load
+                seen, readings = seen + jump, readings + jump.repeat(1, self.history - 1)
+        readings = torch.cat([estimate, readings], 1)
+        if self.periods is not None:
+            readings = readings - self._turns(estimate - self.middle).repeat(1, self.history)
+        return torch.cat([readings, actions, load + OBSERVER * self.moving * (estimate - seen)], 1), memory
+
+    def _turns(self, change: Tensor) -> Tensor:
+        """The whole periods in change[*,O]."""
+        assert self.periods is not None
+        return (change / self.periods.where(self.periods > 0, torch.inf)).round() * self.periods
 
     def _learned(self, z: Tensor, action: Tensor, noise: Tensor | None) -> Prediction:
         """The network's part of a step, with its correction[E,M,O] in place of a state."""

@@ -30,10 +30,10 @@ def publish(
     horizons = list(range(1, len(errors["model"]) + 1))
     write_text(folder / "fit.json", json.dumps(facts | {"horizons": horizons, "errors": by_horizon}, indent=2) + "\n")
     if not horizons:
-        warnings.warn("no rows were held out, so the model is untested: raise offline.holdout", stacklevel=2)
+        warnings.warn("too few rows were held out to test the model: raise offline.holdout", stacklevel=2)
         return
     for name, model, still in zip(outputs, errors["model"].mean(0), errors["no_change"].mean(0), strict=True):
-        if model >= _SCARCELY * still > 0:
+        if model >= _SCARCELY * still > 0 and not facts["reason"]:
             warnings.warn(f"the model of {name} is no better than predicting no change: see fit.png", stacklevel=2)
     try:
         picture = _figure(held_out, responses, outputs[:_SHOWN], actions, facts["sample_time"])

@@ -90,7 +90,8 @@ def _telling_keys(configs: list[dict[str, Any]]) -> list[str]:
 
 def _read(path: Path, metric: str) -> Run:
     if (path / folder.FAILURE).exists():
-        raise UserError("failed: " + (path / folder.FAILURE).read_text(encoding="utf-8").strip().splitlines()[-1])
+        reason = (path / folder.FAILURE).read_text(encoding="utf-8", errors="replace").strip()
+        raise UserError(f"failed: {reason.splitlines()[-1] if reason else 'no reason was saved'}")
     config = folder.read_config(path)
     if not (path / folder.SUMMARY).exists():
         raise UserError("unfinished: it has no summary yet")

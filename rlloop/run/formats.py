@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-VERSION = 4
+VERSION = 5
 # Parts that an older checkpoint may lack. They start afresh, and the rows to come fill them.
 NEWER = ("outlook", "calibration", "idling", "trials", "summit")
 
@@ -16,6 +16,9 @@ def upgrade(contents: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's contents. `version` stays that of the file."""
     if "config" in contents:
         contents["config"] = upgrade_config(contents["config"])
+    if contents["version"] < 5 and "signals.disturbances" in (found := contents.get("training", {}).get("found", {})):
+        # The rows showed a plant, and the user named no signals.
+        found["signals.max_missing"] = contents["config"]["signals"]["max_missing"] = None
     if contents["version"] < 3 and "training" in contents:
         # Adam's moments were stored with their bias already corrected.
         state = contents["training"]["learning"]["optimisers"]

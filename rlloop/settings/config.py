@@ -202,7 +202,7 @@ class Config:
 
     @property
     def is_plant(self) -> bool:
-        return self.from_table or bool(self.signals.setpoints or self.signals.disturbances)
+        return self.from_table or bool(self.signals.setpoints or self.signals.disturbances or self.signals.periods)
 
     @property
     def has_signals(self) -> bool:

@@ -92,7 +92,7 @@ def test_gaps_and_bad_cells_split_the_log_and_are_counted():
     with pytest.warns(UserWarning, match="4 row.* left out.* 4 segment"):
         log.fill(buffer, *log.spaces()[:2])
     assert [len(episode.actions) for episode in buffer.episodes()] == [29, 16, 26]
-    assert buffer.next_missing[:71].nonzero()[:, 0].tolist() == [9, 10]  # no step is learned from the filled cell
+    assert buffer._next_missing[:71].nonzero()[:, 0].tolist() == [9, 10]  # no step is learned from the filled cell
     assert (buffer.next_states[:71] - buffer.states[:71] == 0.25).all()
 
 

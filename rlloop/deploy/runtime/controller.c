@@ -3,6 +3,8 @@
  * A "tile" holds LANES candidates side by side, as x[row * LANES + lane], so that a compiler can vectorise the lanes.
  * A "point" is an action on the planner's scale, [-1, 1]; a choice among n takes n columns, and the largest wins.
  */
+#include <float.h>
+#include <limits.h>
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -10,8 +12,14 @@
 #include "controller.h"
 #include "weights.h"
 
-#ifdef __FAST_MATH__
-#error "-ffast-math removes the checks for NaN"
+#if defined(__FAST_MATH__) || defined(_M_FP_FAST) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
+#error "-ffast-math and -ffinite-math-only remove the checks for NaN"
+#endif
+#if INT_MAX < 2147483647
+#error "int must have at least 32 bits"
+#endif
+#if FLT_MANT_DIG != 24 || FLT_MAX_EXP != 128
+#error "float must be IEEE 754 single precision"
 #endif
 #if defined(__AVX512F__) && defined(__GNUC__) && !defined(__clang__)
 #pragma GCC target("prefer-vector-width=512")
@@ -161,6 +169,63 @@ static void limit_move(float *action, const float *previous) {
     }
 }
 
+/* ---- Checks on readings ---- */
+
+/* `last` is NaN where there was none. */
+static int plausible(int v, float read, float last) {
+    float off = fabsf(read - CENTRE[v]), slack = 2 * OVERTRAVEL * HALF[v];
+    if (DISCRETE) return read == rintf(read) && read >= LOW[v] && read < LOW[v] + (float)GROUPS[v];
+    return off <= HALF[v] + slack || fabsf(read - last) <= slack || (isnan(last) && off <= 5 * HALF[v]);
+}
+
+static int in_range(int o, float x, float last) {
+    return (x >= RANGES[o] && x <= RANGES[OBSERVED + o]) || fabsf(x - last) <= RANGES[2 * OBSERVED + o];
+}
+
+/* The whole periods in a change of column o. */
+static float turns(int o, float change) {
+    return WRAPS && PERIODS[o] > 0 ? rintf(change / PERIODS[o]) * PERIODS[o] : 0;
+}
+
+/* The validation gate: rlloop/models/gate.py gives the reasons. Its memory has these rows, and its bounds these. */
+enum { RAW, MISSED, AGREED, INNOVATION, SCALE, REPEATS, LIVENESS, DRIFTED };
+enum { OF_DATA, FAMILIAR, ALIVE };
+#define KEPT(row) memory[(row) * OBSERVED + o]
+#define BOUND(kind, side) GATE_BOUNDS[GATED * (2 * (kind) + (side)) * OBSERVED + o]
+
+static int inside(int o, float x, int kind) { return x > BOUND(kind, 0) && x < BOUND(kind, 1); }
+
+static void open_gate(int o, float raw, float *memory) {
+    EACH(row, DRIFTED + 1) KEPT(row) = 0;
+    KEPT(RAW) = raw;
+    KEPT(SCALE) = fabsf(raw - (BOUND(OF_DATA, 0) + BOUND(OF_DATA, 1)) / 2) / 4;
+    if (inside(o, raw, FAMILIAR)) KEPT(SCALE) = FLOOR * GATE_SPANS[o];
+}
+
+/* Gives the estimate of column o, and in `jump`, any upset that it takes in. */
+static float gate(int o, float raw, float reading, float expected, float last, float *memory, float *jump) {
+    int valid = in_range(o, raw, last), repeated = valid && raw == KEPT(RAW), missed = (int)KEPT(MISSED);
+    float innovation = valid ? reading - expected : 0, size = fabsf(innovation), before = fabsf(KEPT(INNOVATION));
+    float drift = repeated ? KEPT(DRIFTED) + innovation : 0;
+    float width = GATE_WIDTHS[GATED * (missed < AHEAD ? missed : AHEAD - 1) * OBSERVED + o];
+    int close = size <= fmaxf(width, SIGMAS * KEPT(SCALE)) + fabsf(expected - last);
+    int familiar = inside(o, reading, FAMILIAR), lively = KEPT(LIVENESS) > LIVE;
+    int frozen = repeated && lively && (missed || (fabsf(drift) > FROZEN * width && inside(o, reading, OF_DATA)));
+    int alike = innovation * KEPT(INNOVATION) > 0 && size > before / 3 && size < 3 * before;
+    float agreed = alike && inside(o, reading, ALIVE) ? KEPT(AGREED) + (float)(!repeated || (familiar && !lively)) : 0;
+    int believed = valid && !frozen && (close || agreed >= CONFIRMED || (familiar && missed >= MAX_MISSING));
+    int jumped = believed && size > GATE_WIDTHS[o] && (!close || missed);
+
+    if (believed) KEPT(SCALE) = jumped ? size / 4 : KEPT(SCALE) + RATE * (size - KEPT(SCALE));
+    if (!repeated) KEPT(LIVENESS) = KEPT(LIVENESS) * powf(1 - RATE, KEPT(REPEATS) + 1) + RATE;
+    KEPT(REPEATS) = repeated ? KEPT(REPEATS) + 1 : 0;
+    KEPT(MISSED) = believed ? 0 : fminf(KEPT(MISSED) + 1, MAX_MISSING + AHEAD);
+    KEPT(RAW) = valid ? raw : LARGEST, KEPT(AGREED) = believed ? 0 : agreed;
+    KEPT(INNOVATION) = innovation, KEPT(DRIFTED) = drift;
+    *jump = jumped ? innovation : 0;
+    return believed ? reading : clamp(expected, fminf(last, BOUND(FAMILIAR, 0)), fmaxf(last, BOUND(FAMILIAR, 1)));
+}
+
 /* ---- The model. A state z is the observation, and then any earlier readings, earlier points and loads. ---- */
 
 static void normalise(const float *z, float *x) {
@@ -228,12 +293,14 @@ static void rest(const float *obs, const float *previous, float *z) {
     EACH(i, (HISTORY - 1) * POINTS * PLANT) z[HISTORY * OBSERVED + i] = point[i % POINTS];
 }
 
-/* Takes a reading into z, which holds the last state. */
-static void observe(const float *obs, const float *previous, int first, float *z) {
-    float point[POINTS] = {0};
+/* Takes a reading into z, which holds the last state. `memory` is the gate's. */
+static void observe(const float *obs, const float *previous, int first, float *z, float *memory) {
+    float point[POINTS] = {0}, estimate[OBSERVED];
+    EACH(o, OBSERVED) estimate[o] = obs[o] - turns(o, obs[o] - MIDDLE[o]);
     if (!first) encode(previous, point, 1);
     if (PLANT && first) {
-        rest(obs, previous, z);
+        EACH(o, OBSERVED * GATED) open_gate(o, obs[o], memory);
+        rest(estimate, previous, z);
     } else if (PLANT) { /* one-step errors build up the estimate of an unmeasured load */
         float tile[SIZE * LANES], points[POINTS * LANES], heads[3 * LANES], expected[OBSERVED] = {0};
         fill(points, point, POINTS);
@@ -242,8 +309,16 @@ static void observe(const float *obs, const float *previous, int first, float *z
             step(member, tile, points, NULL, heads);
             EACH(o, OBSERVED) expected[o] += tile[o * LANES] / MEMBERS;
         }
-        EACH(i, SIZE) z[i] = tile[i * LANES];
-        EACH(o, OBSERVED * PLANT) z[SIZE - OBSERVED + o] += OBSERVER * MOVING[o] * (obs[o] - expected[o]);
+        EACH(i, SIZE - OBSERVED) z[OBSERVED + i] = tile[(OBSERVED + i) * LANES];
+        EACH(o, OBSERVED * PLANT) {
+            float jump = 0, reading = obs[o] - turns(o, obs[o] - expected[o]);
+            if (MOVING[o] == 0) expected[o] = z[o]; /* without the rounding of the members' mean */
+            if (GATED) reading = gate(o, obs[o], reading, expected[o], z[o], memory, &jump);
+            float whole = turns(o, reading - MIDDLE[o]);
+            z[SIZE - OBSERVED + o] += OBSERVER * MOVING[o] * (reading - expected[o] - jump);
+            EACH(lag, HISTORY - 1) z[(lag + 1) * OBSERVED + o] += jump - whole;
+            estimate[o] = reading - whole;
+        }
     } else { /* the last changes of the observation, and the last points */
         for (int i = SIZE - 1; i >= OBSERVED; i--) {
             int older = i - HISTORY * OBSERVED;
@@ -252,7 +327,7 @@ static void observe(const float *obs, const float *previous, int first, float *z
             else z[i] = i < 2 * OBSERVED ? obs[i - OBSERVED] - z[i - OBSERVED] : z[i - OBSERVED];
         }
     }
-    memcpy(z, obs, sizeof(float) * OBSERVED);
+    memcpy(z, estimate, sizeof estimate);
 }
 
 /* ---- The value ---- */
@@ -294,6 +369,7 @@ static void value(const float *z, float *values) {
 typedef struct {
     const float *z, *previous;
     Luck luck;
+    int hopeless; /* whether no candidate of the last batch had a finite score */
 } Situation;
 
 typedef struct {
@@ -338,7 +414,10 @@ static void advance(Particle *own, int member, int h, float *points, const float
         memcpy(own->last[l], action, sizeof action);
     }
     step(member, own->z, points, noise, heads);
-    EACH(i, TRACKED) LANE paid[l] -= fabsf(AT(own->z, i) - AT(own->z, SETPOINTS[i]));
+    EACH(i, TRACKED) LANE {
+        float error = AT(own->z, i) - AT(own->z, SETPOINTS[i]);
+        paid[l] -= fabsf(error - turns(i, error));
+    }
     EACH(o, OBSERVED * LIMITS_STATE) LANE {
         float margin = MARGINS[h * OBSERVED + o], x = AT(own->z, o);
         float beyond = fmaxf(x + margin - LIMIT_HIGH[o], LIMIT_LOW[o] - x + margin);
@@ -489,6 +568,7 @@ static void search(Situation *now, float *mean) {
             }
         }
         score(now, candidates, known, scores);
+        now->hopeless = scores[largest(scores, 1, 0, POPULATION)] == -INFINITY;
         refit(candidates, scores, mean, std, best);
     }
 }
@@ -515,29 +595,43 @@ static void choose(Situation *now, float *plan, float *points) {
     memmove(plan, plan + COLUMNS, sizeof(float) * (LENGTH - COLUMNS));
 }
 
-/* ---- The interface. A state is the count of decisions, the last action, the plan and the model's memory. ---- */
+/* ---- The interface. A state is the count of decisions, the last action and reading, the plan and the carry. ---- */
 
-int STATE_SIZE_FUNCTION(void) { return 1 + ACTIONS + LENGTH + MEMORY; }
+int STATE_SIZE_FUNCTION(void) { return 1 + ACTIONS + OBSERVED + LENGTH + MEMORY; }
+
+static int hold(const float *previous, float *action) {
+    EACH(v, ACTIONS)
+        action[v] = isnan(previous[v]) ? NEUTRAL[v] : DISCRETE ? previous[v] : clamp(previous[v], LOW[v], HIGH[v]);
+    return 1;
+}
 
 int ACT_FUNCTION(const float *obs, const float *previous_action, float *state, float *action) {
-    float *last = state + 1, *plan = last + ACTIONS, *memory = plan + LENGTH;
-    float previous[ACTIONS], z[SIZE] = {0}, points[POINTS * LANES];
-    int first = !(state[0] >= 1 && state[0] < DRAWS), given = previous_action != NULL, sound = 1;
-    EACH(v, ACTIONS) given = given && isfinite(previous_action[v]);
-    EACH(v, ACTIONS) previous[v] = given ? previous_action[v] : first ? NAN : last[v];
-    EACH(o, OBSERVED) sound = sound && isfinite(obs[o]);
-    if (!sound) {
-        EACH(v, ACTIONS) action[v] = isnan(previous[v]) ? NEUTRAL[v] : previous[v];
-        return 1;
+    float *last = state + 1, *reading = last + ACTIONS, *plan = reading + OBSERVED, *carry = plan + LENGTH;
+    float previous[ACTIONS], z[SIZE] = {0}, points[POINTS * LANES], next_plan[LENGTH], *memory = carry + GATED * SIZE;
+    int first = !(state[0] >= 1 && state[0] < DRAWS), known = 1, sound = 1, failed = 0;
+    EACH(v, ACTIONS) {
+        float read = previous_action ? previous_action[v] : NAN, before = first ? NAN : last[v];
+        previous[v] = plausible(v, read, before) ? read : before;
+        if (isnan(previous[v])) known = 0, sound = sound && !isfinite(read);
     }
+    EACH(v, known ? 0 : ACTIONS) previous[v] = NAN;
+    EACH(o, first || !MAX_MISSING ? OBSERVED : 0) sound = sound && in_range(o, obs[o], first ? NAN : reading[o]);
+    if (!sound) return hold(previous, action);
 
     uint32_t count = first ? 0 : (uint32_t)state[0];
-    Situation now = {z, previous, {count * 577 % DRAWS, count * 389 % (DRAWS - 1) + 1, 0}};
-    EACH(i, MEMORY) z[i] = memory[i];
-    observe(obs, previous, first, z);
-    EACH(i, MEMORY) memory[i] = z[i];
-    EACH(d, first || SHAPES ? LENGTH : 0) plan[d] = 0;
-    choose(&now, plan, points);
+    Situation now = {z, previous, {count * 577 % DRAWS, count * 389 % (DRAWS - 1) + 1, 0}, 0};
+    state[0] = (float)(count < DRAWS - 1 ? count + 1 : 1);
+    EACH(o, OBSERVED) if (in_range(o, obs[o], reading[o])) reading[o] = obs[o];
+    EACH(i, MEMORY ? SIZE : 0) z[i] = carry[i];
+    observe(obs, previous, first, z, memory);
+    EACH(i, MEMORY ? SIZE : 0) carry[i] = z[i];
+    EACH(o, OBSERVED * GATED) failed = failed || KEPT(MISSED) > MAX_MISSING;
+    EACH(d, LENGTH) next_plan[d] = first || SHAPES ? 0 : plan[d];
+    choose(&now, next_plan, points);
+    if (failed || now.hopeless) {
+        hold(previous, last);
+        return hold(previous, action);
+    }
 
     uint32_t ties = reserve(&now.luck, POINTS);
     EACH(a, POINTS) {
@@ -546,7 +640,7 @@ int ACT_FUNCTION(const float *obs, const float *previous_action, float *state, f
     }
     decode(points, LANES, last);
     limit_move(last, previous);
+    memcpy(plan, next_plan, sizeof next_plan);
     memcpy(action, last, sizeof(float) * ACTIONS);
-    state[0] = (float)(count < DRAWS - 1 ? count + 1 : 1);
     return 0;
 }

@@ -20,7 +20,7 @@ int main(void) {
         }
         agreed += same;
     }
-    bad[0] = NAN;
+    bad[0] = NAN, state[0] = 0; /* at an episode's start, no controller can do without a reading */
     int holds = rlloop_act(bad, ACTION, state, action) != 0 && memcmp(action, ACTION, sizeof action) == 0;
     if (!holds) puts("NaN was taken for a reading: compile without -ffast-math");
     printf("%d of %d decisions agree with Python's, and %d must\n", agreed, VECTORS, NEEDED);

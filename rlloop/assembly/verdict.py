@@ -1,0 +1,46 @@
+"""Whether a run may be trusted to act: the verdict on its log, and how far its model has come."""
+
+import numpy as np
+import torch
+
+from rlloop.assembly.parts import Parts
+from rlloop.data.excitation import shortcoming
+from rlloop.data.tables import Table
+from rlloop.learners.plant import PlantLearner
+from rlloop.models.plant import Plant
+from rlloop.settings.config import Config
+
+_SCARCELY = 0.9  # a held-out error above this share of the baseline's may be luck
+
+
+def before_fitting(config: Config, table: Table) -> str | None:
+    """Why the log cannot give a controller, if it cannot."""
+    return None if config.model_only else shortcoming(table.log, config.signals, _tracked(config))
+
+
+def after_fitting(config: Config, learner: PlantLearner) -> str | None:
+    """The outputs with set-points must each be forecast better than by no change; without any, one output must."""
+    held_out, count = learner.held_out(), _tracked(config) or len(config.signals.outputs)
+    if config.model_only or not len(held_out["model"]):
+        return None
+    poor = (held_out["model"] >= _SCARCELY * held_out["no_change"]).all(0)[:count].tolist()
+    if not (any(poor) if _tracked(config) else all(poor)):
+        return None
+    names = ", ".join(np.compress(poor, config.signals.observed[:count]))
+    return f"the model forecasts {names} no better than predicting no change: check the tags, or log larger moves"
+
+
+def relative_error(parts: Parts) -> float:
+    """The model's held-out error over that of no change: of the worst limited column, or else of the median one."""
+    assert parts.outlook is not None
+    errors = parts.outlook.relative_error
+    varies = parts.outlook.range[:, : len(errors)].diff(dim=0)[0] > 0
+    varies &= parts.model.moving > 0 if isinstance(parts.model, Plant) else True
+    limited = varies & (parts.limits.low.isfinite() | parts.limits.high.isfinite() if parts.limits else False)
+    if not varies.any():
+        return 1.0
+    return float(errors[limited].max() if limited.any() else torch.quantile(errors[varies], 0.5))
+
+
+def _tracked(config: Config) -> int:
+    return 0 if config.reward or config.signals.reward else len(config.signals.setpoints)
