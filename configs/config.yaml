@@ -69,7 +69,6 @@ model:
   linear: auto
   resolution: auto
   code: auto
-  pixel_bytes: 2
   members: auto
   hidden: auto
   particles: 1

@@ -11,12 +11,13 @@ from rlloop._started import collector_paused
 from rlloop.acting.agent import Situation
 from rlloop.assembly.build import Reference, build, build_learners
 from rlloop.assembly.parts import Parts
+from rlloop.assembly.sizes import device_of
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.sampler import Uniform
 from rlloop.protocols import Accelerator
 from rlloop.settings.config import Config
 from rlloop.support.errors import UserError, first_cause
-from rlloop.support.machine import find_device
+from rlloop.support.machine import device_is_shared
 from rlloop.support.state import restore
 
 _NARROW = 128
@@ -28,7 +29,7 @@ def build_fastest(config: Config, observation_space: Space, action_space: Space,
     if strict and isinstance(parts.accelerator, Reference):
         cause = "model.network has no fast path" if config.model.network else "rlloop.fast is not installed"
         raise UserError(f"backend=fused, but {cause}: use backend=auto")
-    if parts.accelerator.fixed_batch:
+    if parts.accelerator.fixed_batch and not device_is_shared():  # or else nothing will be captured
         try:
             verify_captured(config, *spaces)
         except Exception as error:  # a capture can fail in any of CUDA's ways
@@ -44,7 +45,7 @@ def accelerators(config: Config) -> list[Accelerator]:
     """Fastest first."""
     if config.backend == "torch" or find_spec("rlloop.fast") is None:
         return []
-    if (device := find_device(config.device)).type == "cpu":
+    if (device := device_of(config)).type == "cpu":
         with collector_paused():
             from rlloop.fast.cpu import Fused
 
@@ -59,7 +60,7 @@ def verify_captured(config: Config, observation_space: Space, action_space: Spac
     """Trains and runs two throwaway agents on made-up data; raises if the captured one differs."""
     from rlloop.fast.cuda import Graphed
 
-    device, rng = find_device(config.device), np.random.default_rng(0)
+    device, rng = device_of(config), np.random.default_rng(0)
     fast, plain = (build(config, observation_space, action_space, one) for one in ([Graphed(device, True)], []))
     assert fast.model is not None
     sights = rng.standard_normal((65, len(fast.model.decode(fast.model.inputs.mean))), np.float32)

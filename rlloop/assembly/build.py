@@ -11,7 +11,7 @@ from rlloop.acting.moves import Knots
 from rlloop.acting.search import Search
 from rlloop.assembly import plants, sight, validation
 from rlloop.assembly.parts import Parts
-from rlloop.assembly.sizes import check_agent
+from rlloop.assembly.sizes import check_agent, device_of
 from rlloop.assembly.user_code import Checked, make_network, make_planner
 from rlloop.assembly.values import kind_of
 from rlloop.envs.actions import Actions, BoxActions, make_actions
@@ -37,7 +37,6 @@ from rlloop.protocols import Accelerator, Learner, Model, Network, Planner, Roll
 from rlloop.settings.config import Config
 from rlloop.support.errors import UserError
 from rlloop.support.imports import locate
-from rlloop.support.machine import find_device
 from rlloop.support.seeding import derive_seed
 
 UserFunction = Callable[..., Tensor]
@@ -74,7 +73,7 @@ def build(
     device: torch.device | None = None,
 ) -> Parts:
     """On the first accelerator that supports the parts, or the reference. `batch` is the most envs at once."""
-    device, kind = device or find_device(config.device), kind_of(config)
+    device, kind = device or device_of(config), kind_of(config)
     observed, actions = observation_size(observation_space), make_actions(action_space, device)
     if encoder := sight.make_encoder(config, observation_space, actions):
         observed = encoder.size

@@ -23,7 +23,7 @@ from rlloop.envs.spaces import observation_size
 from rlloop.run import folder
 from rlloop.settings.config import Config
 from rlloop.support.errors import UserError
-from rlloop.support.machine import computing, find_device
+from rlloop.support.machine import computing, find_device, sharing_device
 from rlloop.support.state import restore, snapshot
 
 _LEAST_NOISE = 0.05  # the share of explore.noise that stays, however good the model
@@ -117,6 +117,8 @@ class Beside(Inline):
         self._lesson = self._taken = self._publish()
         self._explorer = self._explorer_for(self._lesson.parts, run.core.pupil.explorer)
         self._thread = threading.Thread(target=self._work, name="rlloop learning", daemon=True)
+        self._sharing = ExitStack()
+        self._sharing.enter_context(sharing_device())
         self._thread.start()
 
     def actor(self) -> Actor:
@@ -150,7 +152,7 @@ class Beside(Inline):
 
     def _work(self) -> None:
         try:
-            with computing(self.run.config.threads):
+            with self._sharing, computing(self.run.config.threads):
                 while self._drain():
                     if self.run.core.recorder.steps >= self._retry_at:
                         self._learn()
@@ -190,7 +192,8 @@ class Beside(Inline):
             copy.sample_time, self._copied = parts.sample_time, (parts, copy)
             restore(copy.tensors(), weights)
             copy.refresh()
-            copy.rehearse(np.ones((1, observation_size(parts.observation_space)), np.float32))
+            obs = np.ones((1, observation_size(parts.observation_space)), np.float32)
+            copy.rehearse(obs, parts.config.explore.bonus)
         return _Lesson(self._copied[1], weights, super().actor())
 
     def _explorer_for(self, parts: Parts, earlier: Explorer) -> Explorer:

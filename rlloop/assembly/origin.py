@@ -27,7 +27,7 @@ class Origin:
         }
 
     def continue_from(self, earlier: dict[str, str | None] | None, checkpoint: Path, resumed: bool) -> None:
-        """Warns of whatever has changed. Formats 1 and 2 have no record, so there the files' ages tell."""
+        """A change is refused unless the run was `resumed` by name. In formats 1 and 2, the files' ages tell."""
         if earlier is None:
             file = self.dataset.path if self.dataset else checkpoint
             changed = file.is_file() and file.stat().st_mtime > checkpoint.stat().st_mtime
@@ -37,7 +37,10 @@ class Origin:
             now = self.record["dataset"] or (moved and moved.digest())
             changed, self.record = bool(now) and now != earlier["dataset"], earlier
             if earlier["env"] != self._env and not self._online:
-                warnings.warn(f"this run began on {earlier['env']}, and goes on with {self._env}", stacklevel=1)
+                problem = f"this run began on {earlier['env']}, and goes on with {self._env}"
+                if not resumed:
+                    raise UserError(f"{problem}: use another hydra.run.dir, or give resume= if it is the same env")
+                warnings.warn(problem, stacklevel=1)
         if changed and self.dataset:
             problem = (
                 f"dataset={self.dataset.name} has changed since this run read it, and the run keeps the old rows: "

@@ -181,7 +181,8 @@ class Run:
             found = {key: dotted(earlier)[key] for key in FOUND} if earlier else identify(config, dataset, *spaces)
         if dataset is not None and config.buffer.capacity == USUAL_CAPACITY:  # the default makes room for the data
             rows = 0 if earlier else dataset.count()
-            room = earlier["buffer"]["capacity"] if earlier else USUAL_CAPACITY + rows * (2 * rows > USUAL_CAPACITY)
+            crowded = rows + max(rows, config.steps) > USUAL_CAPACITY
+            room = earlier["buffer"]["capacity"] if earlier else USUAL_CAPACITY + rows * crowded
             found = found | {"buffer.capacity": max(room, USUAL_CAPACITY)}
         config = settle(config, self._sizes, earlier, found)
         if earlier is not None and (differences := fixed_differences(earlier, config.plain(), self._by_name)):
@@ -195,7 +196,9 @@ class Run:
         return config
 
     def _left_open(self, config: Config) -> list[str]:
-        return sorted(key for key in config.auto if key in PLAIN and not under(key, MAY_CHANGE)) * awaits_rows(config, self._sizes)
+        return sorted(key for key in config.auto if key in PLAIN and not under(key, MAY_CHANGE)) * awaits_rows(
+            config, self._sizes
+        )
 
     def _build(self, config: Config) -> Parts:
         batch = max(config.num_envs, min(config.eval.episodes, AT_ONCE))

@@ -1,4 +1,4 @@
-"""Refuses, before any of it is taken, more memory than there is."""
+"""What follows from a run's size: its device, and a refusal of more memory than there is."""
 
 from itertools import pairwise
 
@@ -13,6 +13,17 @@ from rlloop.support.machine import check_memory, find_device
 
 USUAL_CAPACITY = 1_000_000
 _OVERHEAD = 150  # Python's, in bytes for each frame
+_WORTH_A_GPU = 2e7  # multiplications in one imagined step; fewer take a core less time than their launches would
+
+
+def device_of(config: Config, key: str = "device") -> torch.device:
+    """`auto` leaves plants and small networks on the CPU."""
+    model, name = config.model, config.device if key == "device" else config.buffer.device
+    rows = config.num_envs * config.planner.population * model.members * model.particles
+    small = rows * sum(a * b for a, b in pairwise(model.hidden)) < _WORTH_A_GPU and not model.network
+    if name == "auto" and not model.resolution and (small or model.linear):
+        return torch.device("cpu")
+    return find_device(name, key)
 
 
 def check_agent(config: Config, observed: int, action_size: int, batch: int, device: torch.device) -> None:
@@ -51,7 +62,7 @@ def round_size(config: Config) -> int:
 
 def make_buffer(config: Config, columns: Columns, width: int, rows: int) -> ReplayBuffer:
     """With room for no more than the `rows` that this run can come to."""
-    capacity, device = config.buffer.capacity, find_device(config.buffer.device, "buffer.device")
+    capacity, device = config.buffer.capacity, device_of(config, "buffer.device")
     rows = max(1, min(capacity, rows))
     fix = "lower buffer.capacity" + (", or set buffer.device=cpu" if device.type == "cuda" else "")
     # Whoever raises the capacity means to fill it, and should hear now if they cannot.
@@ -61,7 +72,7 @@ def make_buffer(config: Config, columns: Columns, width: int, rows: int) -> Repl
         return ReplayBuffer(rows, columns.size, width, device)
     if rows > MAX_ROWS:
         raise UserError(f"with pictures, the limit on buffer.capacity is {MAX_ROWS:,}")
-    each = columns.pixels + 8 * config.model.code + _OVERHEAD
+    each = columns.pixels * columns.depth + 8 * config.model.code + _OVERHEAD
     check_memory(
         counted * each, torch.device("cpu"), f"{counted:,} frames", "lower buffer.capacity or model.resolution"
     )

@@ -12,10 +12,12 @@ import gymnasium as gym
 import numpy as np
 
 from rlloop.data.datasets import Dataset
+from rlloop.envs.columns import Columns
 from rlloop.envs.flat import FlatEnv
 from rlloop.envs.make import make_by_id, wrap
 from rlloop.envs.opening import open_more, opened
 from rlloop.envs.pictures import pictured
+from rlloop.envs.spaces import rebuild
 from rlloop.envs.statistics import keeping_statistics
 from rlloop.envs.vector import Envs
 from rlloop.settings.config import Config
@@ -64,17 +66,18 @@ def open_task(
 
 def as_saved(config: Config, saved: dict[str, Any] | None) -> Config:
     """A run under way sees pictures as it did."""
-    if saved is None or "model.resolution" not in config.auto:
+    if saved is None:
         return config
     config = config.following({"model.resolution": saved["config"]["model"]["resolution"]})
     config.auto -= {"model.resolution"}
+    config.pixel_bytes = Columns(rebuild(saved["spaces"][0])).depth
     return config
 
 
 def viewed(config: Config, space: gym.Space) -> gym.Space:
     """With its pictures marked. Where the user's settings speak of its cells, a grid stays a vector."""
     if "model.resolution" not in config.auto:
-        return pictured(space, config.model.resolution)
+        return pictured(space, config.model.resolution, depth=config.pixel_bytes)
     in_units = config.reward or config.termination or config.limits.on_state or config.is_plant
     return pictured(space, RESOLUTIONS[find_device(config.device).type], grids=not (in_units or config.model.linear))
 

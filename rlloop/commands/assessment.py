@@ -4,8 +4,10 @@ import json
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from rlloop.acting.agent import Situation
 from rlloop.acting.episodes import Played, play
 from rlloop.acting.recorder import episode_metrics
 from rlloop.api import load
-from rlloop.assembly.task import env_maker
+from rlloop.assembly.task import as_saved, env_maker
 from rlloop.controller import Controller
 from rlloop.envs.flat import FlatEnv
 from rlloop.envs.opening import opened
@@ -48,8 +50,10 @@ def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
     search = [override for override in overrides if key_of(override) == "hydra.searchpath"]
     controller = load(request.run, request.device, [o for o in overrides if o not in for_env], trust=True)
     assert controller.run_dir is not None
+    controller._need_model()
     agent, config = controller._agent, controller._parts.config
-    config = parse_config(amend(config.plain(), for_env + search))
+    saved = checkpoint.read(controller.run_dir, lazy=True)
+    config = as_saved(parse_config(amend(config.plain(), for_env + search)), saved)
     if config.env.id is None:
         raise UserError(f"{request.run} was not trained on a registered env: name one with env.id=...")
     make = env_maker(config)
@@ -82,8 +86,7 @@ def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
 
     out = controller.run_dir / "evaluation"
     write_text(out / "result.json", json.dumps(result, indent=2) + "\n")
-    training = checkpoint.read(controller.run_dir, lazy=True).get("training", {})
-    step = (training.get("collector") or {}).get("steps", 0)
+    step = (saved.get("training", {}).get("collector") or {}).get("steps", 0)
     pictures, encoder = {}, controller._parts.encoder
     try:
         pictures["diagnostics.png"] = diagnostics.figure(
@@ -94,8 +97,8 @@ def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
     except UserError as error:
         warnings.warn(f"no diagnostics figure: {error}", stacklevel=1)
     if request.video:
-        with env_maker(config, render_mode="rgb_array")() as env:
-            pictures["video.gif"] = _film(env, played[0], request.seed)
+        with env_maker(config, render_mode="rgb_array")() as env, computing(config.threads):
+            pictures["video.gif"] = _film(controller, env, request.seed, len(played[0].actions))
     for name, picture in pictures.items():
         video.publish(out / name, picture, step)
     return result | {"files": [Path(out, name) for name in ("result.json", *pictures)]}
@@ -112,15 +115,14 @@ def _latencies(controller: Controller, played: list[Played]) -> list[float]:
     return times
 
 
-def _film(env: FlatEnv, episode: Played, seed: int) -> bytes:
-    """Replays the episode's actions, skipping frames of a long one."""
-    stride = -(-len(episode.actions) // _MAX_FRAMES)
-    env.reset(seed=seed)
-    frames = [env.frame().copy()]
-    for t, action in enumerate(episode.actions, 1):
-        over = any(env.step(action)[2:4])
-        if t % stride == 0 or over:
+def _film(controller: Controller, env: FlatEnv, seed: int, decisions: int) -> bytes:
+    """Of one more episode, since old actions may not suit it. It skips frames of one that takes many `decisions`."""
+    stride, frames, steps = -(-decisions // _MAX_FRAMES), [], count()
+
+    def shoot() -> None:
+        if next(steps) % stride == 0:
             frames.append(env.frame().copy())
-        if over:
-            break
+
+    limit = decisions * env.action_repeat
+    play(controller._agent, lambda _: nullcontext([env]), [seed], limit, controller._optimism, shoot)
     return video.gif(frames, env.frame_rate / (stride * env.action_repeat))

@@ -163,6 +163,18 @@ class ReplayBuffer:
             self._advance(n, stream, ends[piece][-1])
             start += n
 
+    def _keep(self, kept: Tensor) -> None:
+        """Closes up the rows of one stream that has not wrapped, less those where kept[N] is false."""
+        rows = kept.nonzero()[:, 0].to(self.device)
+        gap = rows.diff(append=rows.new_tensor([self.size])) > 1
+        for name in COLUMNS:
+            getattr(self, name)[: len(rows)] = getattr(self, name)[rows]
+        self.size = self._added = len(rows)
+        self.pointer, linked = self.size % self.capacity, (self._successor[: self.size] != _NONE) & ~gap
+        self.truncated[: self.size, 0] |= gap & (self.dones[: self.size, 0] == 0)
+        self._successor[: self.size] = (torch.arange(self.size, device=self.device) + 2) * linked
+        self._tails.clear()
+
     def _advance(self, count: int, stream: int, ended: bool) -> None:
         self._added += count
         self.size = min(self.size + count, self.capacity)

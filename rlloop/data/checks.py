@@ -8,15 +8,11 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 
-from rlloop.data.buffer import ReplayBuffer
 from rlloop.envs.actions import make_actions
 from rlloop.envs.columns import Columns
 from rlloop.envs.pictures import MAX_NUMBERS, picture_of
-from rlloop.envs.spaces import flatten, observation_size
+from rlloop.envs.spaces import bounds, flatten, observation_size
 from rlloop.support.errors import UserError
-
-_JUMP, _RARE = 5, 0.06  # a jump is this many times the change that all but this share of the steps stay under
-_SAMPLE = 2**20  # numbers looked at together
 
 
 class Checks:
@@ -26,7 +22,7 @@ class Checks:
         self._space, self.size = observation_space, observation_size(observation_space)
         self.columns = Columns(observation_space)
         self._actions = make_actions(action_space, torch.device("cpu"))
-        self.doubts: dict[str, None] = {}  # what is worth a warning, each once
+        self.bounds = bounds(observation_space)
 
     def numbers(self, name: str, array: np.ndarray, start: int = 0, shape: tuple[int, ...] = ()) -> np.ndarray:
         """Rows of `shape`, or flat ones of its size. Any other shape would scramble the columns."""
@@ -41,7 +37,7 @@ class Checks:
         if len(rows) > 1 and array.dtype.itemsize >= 4 and array.dtype != np.float32:
             lost, span = np.abs(values - rows).max(0), np.ptp(rows.astype(np.float64), axis=0)
             for column in ((lost > 0.01 * span) & (span > 1e-12 * np.abs(values).max(0))).nonzero()[0][:1]:
-                self.doubts[f"column {column} of {name} varies too finely for float32: subtract its offset"] = None
+                raise UserError(f"column {column} of {name} varies too finely for float32: subtract its offset")
         return values
 
     def flags(self, name: str, array: np.ndarray) -> np.ndarray:
@@ -67,8 +63,8 @@ class Checks:
         """Observations from the space `logged`. Parts are matched by name, since Minari sorts a Dict's keys."""
         if not isinstance(self._space, spaces.Dict | spaces.Tuple) or type(logged) is not type(self._space):
             if isinstance(logged, spaces.Dict) and len(logged) > 1:
-                order = ", ".join(logged)
-                self.doubts[f"its parts are flattened in the order {order}: check that the env's are"] = None
+                order = f"its observations have the parts {', '.join(logged)}, in an order that Minari may have changed"
+                raise UserError(f"{order}: give the env the same Dict space, so that they are matched by name")
             own = observations if isinstance(observations, np.ndarray) else flatten(logged, observations)
             return self.observations("observations", own)
         return self.numbers("observations", flatten(self._space, observations), 0, (self.size,))
@@ -106,28 +102,6 @@ def count_rows(arrays: Mapping[str, Any]) -> int:
         if math.prod(array.shape[1:]) > MAX_NUMBERS:
             raise UserError(f"each row of {name} has shape {array.shape[1:]}, which is over every limit")
     return count
-
-
-def jumps(buffer: ReplayBuffer) -> np.ndarray:
-    """The rows that look like resets, in a buffer that has not wrapped."""
-    if not buffer.size:
-        return np.zeros(0, int)
-    states, next_states = buffer.states[: buffer.size], buffer.next_states[: buffer.size]
-    piece = _SAMPLE // states.shape[1]
-    sample = torch.randperm(buffer.size, generator=torch.Generator().manual_seed(0))[:piece]
-    usual = (next_states[sample] - states[sample]).abs().quantile(1 - _RARE, dim=0)
-    moving, sizes = usual > 0, []
-    if not moving.any():
-        return np.zeros(0, int)
-    for before, after in zip(states.split(piece), next_states.split(piece), strict=True):
-        ratios = (after - before).abs()[:, moving] / usual[moving]
-        sizes.append(ratios.topk(math.ceil(ratios.shape[1] / 3)).values[:, -1])  # a third of the columns go this far
-    size, going = torch.cat(sizes), buffer.dones[: buffer.size, 0] == 0
-    found, last = (size > _JUMP) & going, buffer.truncated[: buffer.size, 0] & going
-    # Flags that are a row late put a reset in every episode's last row, where smaller jumps are telling too.
-    if last.sum() > 2 and size[last].median() > _JUMP / 2:
-        found |= last & (size > 1)
-    return found.nonzero()[:, 0].cpu().numpy()
 
 
 def _refuse_rows(name: str, bad: np.ndarray | np.bool_, start: int, problem: str) -> None:

@@ -13,8 +13,9 @@ from gymnasium import Space, spaces
 
 from rlloop.data.arrays import open_arrays
 from rlloop.data.buffer import ReplayBuffer
-from rlloop.data.checks import Checks, count_rows, jumps
+from rlloop.data.checks import Checks, count_rows
 from rlloop.data.columns import SUFFIXES
+from rlloop.data.screening import screen
 from rlloop.envs.pictures import picture_of, pictured
 from rlloop.envs.spaces import MAX_OBSERVATION_SIZE
 from rlloop.support.errors import UserError, require
@@ -87,7 +88,7 @@ class Dataset:
             if not buffer.size:
                 raise UserError("it holds no usable transition")
         buffer._tails.clear()  # an episode that the log leaves open does not go on in the env
-        for doubt in (*doubts, *checks.doubts):
+        for doubt in doubts:
             warnings.warn(f"dataset={self.name}: {doubt}", stacklevel=2)
 
     def _is_file(self) -> bool:
@@ -156,7 +157,8 @@ def _import_arrays(arrays: Mapping[str, Any], buffer: ReplayBuffer, checks: Chec
         paid = arrays["rewards"][rows] if "rewards" in arrays or reward is None else reward(obs[:n], actions, after)
         columns = (obs[:n], actions, checks.numbers("rewards", paid, start), after, terminals[rows], timeouts[rows])
         buffer._extend(*(column[keep[rows]] for column in columns), next_missing=missing[rows][keep[rows]])
-    return _jump_doubts(buffer, keep.nonzero()[0])
+    exported = "next_missing" in arrays  # by rlloop, so each row is a true step
+    return [] if exported else _screened(buffer, checks, keep.nonzero()[0])
 
 
 def _import_minari(dataset: Any, buffer: ReplayBuffer, checks: Checks) -> list[str]:
@@ -173,15 +175,11 @@ def _import_minari(dataset: Any, buffer: ReplayBuffer, checks: Checks) -> list[s
         except UserError as error:
             raise UserError(f"episode {episode.id}: {error}") from error
         buffer.end_episode()
-    return _jump_doubts(buffer, np.arange(buffer.size))
+    return _screened(buffer, checks, np.arange(buffer.size))
 
 
-def _jump_doubts(buffer: ReplayBuffer, numbers: np.ndarray) -> list[str]:
-    """`numbers` are the stored rows' own in the log."""
-    found = numbers[jumps(buffer)]
-    listed = ", ".join(map(str, found[:8])) + (f" and {len(found) - 8} more" if len(found) > 8 else "")
-    advice = "If those are resets, the model will learn them as steps: set timeouts on each episode's last row"
-    return [f"the observation jumps far more than usual after row {listed}. {advice}"] if len(found) else []
+def _screened(buffer: ReplayBuffer, checks: Checks, numbers: np.ndarray) -> list[str]:
+    return [] if checks.columns.pictures else screen(buffer, checks.bounds, numbers)
 
 
 def check_room(rows: int, buffer: ReplayBuffer) -> None:

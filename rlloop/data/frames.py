@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.envs.columns import Columns
+from rlloop.envs.pictures import WORD
 
 TAGS = 2**24  # a tag is a frame's serial number modulo this, which float32 holds exactly
 MAX_ROWS = TAGS // 4
@@ -29,20 +30,26 @@ class Frames:
         if obs.shape[1] != self.columns.size:
             return obs
         vectors, pixels = self.columns.split(torch.tensor(obs, dtype=torch.float32))
-        tags = [self._serial_of(frame.tobytes()) % TAGS for frame in pixels.byte().numpy()]
+        stored = pixels.byte().numpy() if self.columns.depth == 1 else (pixels * WORD).round().numpy().astype("<u2")
+        tags = [self._serial_of(frame.tobytes()) % TAGS for frame in stored]
         return np.column_stack([vectors.numpy(), tags]).astype(np.float32)
 
     def unfiled(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """rows[K,*] -> their vector parts, and their pixels as bytes."""
+        """rows[K,*] -> their vector parts, and their pixels."""
         return rows[:, :-1], self.pixels(self.serials(rows[:, -1]).tolist()).to(rows.device)
 
     def serials(self, tags: Tensor) -> Tensor:
         return self.oldest + (tags.long() - self.oldest) % TAGS
 
     def pixels(self, serials: Iterable[int]) -> Tensor:
+        """-> [K,*], from 0 to 255"""
+        data = self.stored(serials)
+        return torch.from_numpy(data if self.columns.depth == 1 else data.view("<u2") / np.float32(WORD))
+
+    def stored(self, serials: Iterable[int]) -> np.ndarray:
         """-> bytes[K,*]"""
         data = bytearray().join(map(self._bytes.__getitem__, serials))
-        return torch.from_numpy(np.frombuffer(data, np.uint8).reshape(-1, self.columns.pixels))
+        return np.frombuffer(data, np.uint8).reshape(-1, self.columns.pixels * self.columns.depth)
 
     def append(self, frame: bytes) -> None:
         self._bytes[self.count] = frame

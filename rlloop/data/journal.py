@@ -147,7 +147,7 @@ class Journal:
 
 class _Album:
     def __init__(self, run: Path, frames: Frames) -> None:
-        self.frames, self._size = frames, frames.columns.pixels
+        self.frames, self._size = frames, frames.columns.pixels * frames.columns.depth
         self.ledger = Ledger(run / "frames", [("pixels", "u1", (self._size + -self._size % 4,))])
 
     def write(self) -> None:
@@ -156,7 +156,7 @@ class _Album:
             ledger.written = max(ledger.written, frames.oldest)
             while serials := range(ledger.written, frames.count)[: ledger.chunk]:
                 records = np.zeros(len(serials), ledger.record)
-                records["pixels"][:, : self._size] = frames.pixels(serials).numpy()
+                records["pixels"][:, : self._size] = frames.stored(serials)
                 ledger.write(records)
 
     def save(self) -> dict[str, list[int]]:

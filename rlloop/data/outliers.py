@@ -40,7 +40,7 @@ def screen(table: np.ndarray, joined: np.ndarray, signals: Signals) -> np.ndarra
         known = ~np.isnan(table[:, i])
         table[known, i] = np.unwrap(table[known, i], period=period)
     for i in set(range(count)) - periods.keys():  # these would swamp every regression below
-        far = _detached(table[:, i], 30)
+        far = detached(table[:, i], 30)
         drop(i, far & (len(np.unique(table[far, i])) < 5), OUT_OF_RANGE)
     if np.isnan(table).all(0).any() or not joined.any():
         return causes
@@ -61,11 +61,11 @@ def screen(table: np.ndarray, joined: np.ndarray, signals: Signals) -> np.ndarra
         drop(i, _frozen(table[:, i], jumps, held[:, -len(signals.actions) :], joined), FROZEN)
     for i in set(range(count, inputs[0])) - ranges.keys() - periods.keys():
         both = np.append(table[:, i], table[:, min(i - count, count - 1)])
-        drop(i, _detached(both, 3)[: len(table)], OUT_OF_RANGE)
+        drop(i, detached(both, 3)[: len(table)], OUT_OF_RANGE)
     return causes
 
 
-def _detached(values: np.ndarray, spans: float) -> np.ndarray:
+def detached(values: np.ndarray, spans: float) -> np.ndarray:
     """Which values lie beyond an empty gap that is this many times as wide as the body of the others."""
     levels = np.unique(values[~np.isnan(values)])
     if len(levels) < 3:
@@ -108,7 +108,7 @@ def _evidence(
 
 def _unanswered(values: np.ndarray, evidence: Callable[[np.ndarray, np.ndarray], float]) -> np.ndarray:
     """An input's detached values, less those that the outputs answer to. They are tried by order of magnitude."""
-    far = _detached(values, 3)
+    far = detached(values, 3)
     sizes = np.round(np.log10(np.abs(values - np.nanmedian(values[~far])) + 1e-300))
     for size in np.unique(sizes[far])[::-1]:
         further = far & (sizes > size)
@@ -176,7 +176,7 @@ def _spikes(jumps: np.ndarray) -> np.ndarray:
 
 def _dropouts(values: np.ndarray, jumps: np.ndarray, joined: np.ndarray) -> np.ndarray:
     """Stretches that lie apart from all other readings, and are reached by a jump or never change."""
-    found, edges = _detached(values, 0.5), np.pad(jumps != 0, 1)
+    found, edges = detached(values, 0.5), np.pad(jumps != 0, 1)
     for start, end in runs(found):
         found[start:end] = edges[start : end + 1].any() or (
             np.ptp(values[start:end]) == 0 and _alone(start, end, joined)

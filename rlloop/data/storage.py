@@ -60,6 +60,9 @@ def logged_arrays(buffer: ReplayBuffer) -> dict[str, np.ndarray]:
     # Other envs' episodes in progress end in mid-file, where a reader needs to see a boundary.
     ends = np.cumsum(lengths, dtype=int)[:-1] - 1
     timeouts[ends] |= ~terminals[ends]
+    real = terminals | ~buffer._next_missing[rows, 0].numpy()  # the others bridge a table's missing readings
+    timeouts[:-1] |= ~real[1:] & ~terminals[:-1]
+    rows, terminals, timeouts = rows[real], terminals[real], timeouts[real]
     return {
         "observations": _observations(buffer, buffer.states[rows]),
         "actions": buffer.actions[rows].numpy(),
@@ -79,7 +82,8 @@ def _observations(buffer: ReplayBuffer, states: Tensor) -> np.ndarray:
     alone, exact = not (others or columns.vectors), first.levels == 1 or first.kept == first.shape
     as_bytes = alone and first.whole and exact and first.low >= 0 and first.high <= 255
     out = np.empty((len(states), columns.size), np.uint8 if as_bytes else np.float32)
+    whole = torch.from_numpy(columns.is_whole)
     for start in range(0, len(states), 1024):
         flat = columns.joined(*buffer.frames.unfiled(states[start : start + 1024]))
-        out[start : start + 1024] = flat.round() if as_bytes else flat
+        out[start : start + 1024] = flat.round() if as_bytes else flat.where(~whole, flat.round())
     return out.reshape(-1, *first.kept) if alone else out

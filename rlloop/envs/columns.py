@@ -22,6 +22,8 @@ class Columns:
         self.pixels = sum(picture.size for picture in self.pictures)
         self.vectors = self.size - self.pixels
         self.is_pixel = np.repeat([picture is not None for picture, _ in self._parts], self._sizes)
+        self.is_whole = np.repeat([bool(picture and picture.is_exact) for picture, _ in self._parts], self._sizes)
+        self.depth = max((picture.depth for picture in self.pictures), default=1)  # bytes for each pixel
 
     def shrunk(self, full: Tensor) -> Tensor:
         """[K,full] -> [K,O]"""
@@ -45,8 +47,8 @@ class Columns:
         """obs[*,O] -> the vector parts side by side, and the pixels, from 0 to 255."""
         parts = [(picture, x) for (picture, _), x in zip(self._parts, obs.split(self._sizes, -1), strict=True)]
         vectors = [x for picture, x in parts if not picture]
-        pixels = [(x - picture.low) * picture.levels for picture, x in parts if picture]
-        return torch.cat(vectors or [obs[..., :0]], -1), torch.cat(pixels, -1).round().clamp(0, 255)
+        pixels = [picture.stored(x) for picture, x in parts if picture]
+        return torch.cat(vectors or [obs[..., :0]], -1), torch.cat(pixels, -1)
 
     def joined(self, vectors: Tensor, pixels: Tensor) -> Tensor:
         """The inverse of `split`."""

@@ -98,7 +98,10 @@ def is_batch(space: spaces.Space, obs: Any) -> bool:
 def describe(space: spaces.Space) -> dict[str, Any]:
     if picture := picture_of(space):
         dtype = str(space.dtype) if isinstance(space, spaces.Box) else None
-        return {"picture": [list(picture.shape), picture.low, picture.high, dtype, picture.resolution]}
+        return {
+            "picture": [list(picture.shape), picture.low, picture.high, dtype, picture.resolution],
+            "depth": picture.depth,
+        }
     match space:
         case spaces.Box():
             return {"box": [space.low.tolist(), space.high.tolist(), str(space.dtype)]}
@@ -121,7 +124,8 @@ def rebuild(description: dict[str, Any]) -> spaces.Space:
     match description:
         case {"picture": [shape, low, high, dtype, resolution]}:
             low, high = np.full(shape, low, dtype), np.full(shape, high, dtype)
-            return pictured(spaces.Box(low, high, dtype=dtype) if dtype else spaces.MultiBinary(shape), resolution)
+            space = spaces.Box(low, high, dtype=dtype) if dtype else spaces.MultiBinary(shape)
+            return pictured(space, resolution, depth=description.get("depth", 1))  # formats before 5 kept one byte
         case {"box": [low, high, dtype]}:
             return spaces.Box(np.array(low, dtype), np.array(high, dtype), dtype=dtype)
         case {"discrete": [n, start]}:

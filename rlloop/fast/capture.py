@@ -8,6 +8,7 @@ from torch import Generator, Tensor
 
 from rlloop._started import collector_paused
 from rlloop.protocols import Function
+from rlloop.support.machine import device_is_shared
 
 Recording = tuple[list, tuple[Tensor, ...], Callable[[], None]]  # static inputs, static outputs, and the replay
 
@@ -16,8 +17,9 @@ class Captured:
     """Records `function` once for each set of input shapes, then replays it on static buffers.
 
     The function must have fixed shapes and read no tensor on the host. A generator may be among its
-    arguments, and must be the same one at every call. Outputs are overwritten by the next call. Off CUDA,
-    a replay calls the function on the same static buffers, which is how this logic is tested.
+    arguments: the graph gets a copy, since a capture that fails leaves its generator unusable. Outputs are
+    overwritten by the next call. Nothing is recorded while a second thread computes. Off CUDA, a replay calls the
+    function on the same static buffers, which is how this logic is tested.
     """
 
     def __init__(
@@ -28,41 +30,44 @@ class Captured:
         self._recordings: dict[tuple, Recording | None] = {}
 
     def __call__(self, *args: Tensor | Generator | float) -> tuple[Tensor, ...]:
-        key = tuple(arg.shape if isinstance(arg, Tensor) else arg for arg in args)
-        if key not in self._recordings:
+        key = tuple(getattr(arg, "shape", None if isinstance(arg, Generator) else arg) for arg in args)
+        if key not in self._recordings and not device_is_shared():
             self._recordings[key] = self._record(args)
-        if (recording := self._recordings[key]) is None:
+        if (recording := self._recordings.get(key)) is None:
             return self._function(*args)
         static, outputs, replay = recording
+        generators = []
         for buffer, arg in zip(static, args, strict=True):
-            if isinstance(arg, Tensor) and isinstance(buffer, Tensor):
+            if isinstance(arg, Tensor):
                 buffer.copy_(arg)
+            elif isinstance(arg, Generator):
+                generators.append((buffer.set_state(arg.get_state()), arg))
         replay()
+        for own, given in generators:
+            given.set_state(own.get_state())
         return outputs
 
     def _record(self, args: Sequence[Tensor | Generator | float]) -> Recording | None:
         static = [arg.to(self._device, copy=True) if isinstance(arg, Tensor) else arg for arg in args]
+        static = [Generator(arg.device) if isinstance(arg, Generator) else arg for arg in static]
         record = self._record_cuda if self._device.type == "cuda" else self._record_plain
         try:
             # Freeing an old graph during a capture is a CUDA error, and graphs sit in reference cycles.
-            with self._undone([arg for arg in args if isinstance(arg, Generator)]), collector_paused():
+            with self._undone(), collector_paused():
                 return static, *record(static)
         except Exception as error:  # a capture can fail in any of CUDA's ways
             self._failed(error)
             return None
 
     @contextmanager
-    def _undone(self, generators: Sequence[Generator]) -> Iterator[None]:
+    def _undone(self) -> Iterator[None]:
         """Recording runs the function, and that must not count as a call."""
         tensors = [tensor.clone() for tensor in self._mutated]
-        states = [generator.get_state() for generator in generators]
         try:
             yield
         finally:
             for tensor, saved in zip(self._mutated, tensors, strict=True):
                 tensor.copy_(saved)
-            for generator, saved in zip(generators, states, strict=True):
-                generator.set_state(saved)
 
     def _record_cuda(self, static: list) -> tuple[tuple[Tensor, ...], Callable[[], None]]:
         with torch.cuda.device(self._device):
@@ -76,7 +81,7 @@ class Captured:
             for arg in static:
                 if isinstance(arg, Generator) and torch.__version__ < "2.14":  # later ones do it themselves
                     graph.register_generator_state(arg)  # so that each replay draws fresh numbers
-            with torch.cuda.graph(graph, stream=stream):
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 outputs = self._function(*static)
         return outputs, graph.replay
 

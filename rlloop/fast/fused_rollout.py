@@ -1,5 +1,6 @@
 """The fused CPU rollout's torch face."""
 
+import threading
 from typing import Any
 
 import numba
@@ -18,6 +19,7 @@ from rlloop.models.value import Value
 from rlloop.protocols import Trajectories
 
 _NO_NOISE = np.zeros((0, 1, 1, 1, 1), np.float32)
+_POOL = threading.Lock()  # Numba's workqueue layer aborts the process if two threads enter it
 
 
 class FusedRollout:
@@ -73,14 +75,17 @@ class FusedRollout:
 
     def _run(self, *arguments: Any) -> None:
         threads = torch.get_num_threads()
-        if threads == 1:
+        if threads == 1 or not _POOL.acquire(blocking=False):
             unroll(self.model, *arguments, 0, 1)
             return
-        shares = min(threads, getattr(numba.config, "NUMBA_NUM_THREADS", 1))
-        before = numba.get_num_threads()
-        numba.set_num_threads(shares)
-        unroll_threaded(self.model, *arguments, shares)
-        numba.set_num_threads(before)
+        try:
+            shares = min(threads, getattr(numba.config, "NUMBA_NUM_THREADS", 1))
+            before = numba.get_num_threads()
+            numba.set_num_threads(shares)
+            unroll_threaded(self.model, *arguments, shares)
+            numba.set_num_threads(before)
+        finally:
+            _POOL.release()
         torch.set_num_threads(threads)  # Numba's OpenMP pool may be torch's too
 
 

@@ -1,6 +1,7 @@
 """The rollout for GPUs, where the cost is the number of launches: two a layer, and no others but the noise."""
 
 import math
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,9 +14,11 @@ from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
 from rlloop.models.mlp import MLP
 from rlloop.models.value import Value
 from rlloop.protocols import Trajectories
+from rlloop.support.machine import device_is_shared
 
 # Every layer carries a constant unit, whose weights are the next layer's biases. SiLU leaves 32 unchanged.
 _CONSTANT = 32.0
+_SWITCH = threading.Lock()
 
 
 class TrimmedRollout:
@@ -84,9 +87,13 @@ class TrimmedRollout:
 @contextmanager
 def _tensor_cores() -> Iterator[None]:
     """TF32 for the model's layers alone: sums of rewards and gradient steps stay in float32."""
+    if device_is_shared() or not _SWITCH.acquire(blocking=False):
+        yield
+        return
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
         yield
     finally:
         matmul.fp32_precision = before
+        _SWITCH.release()

@@ -40,7 +40,7 @@ class Ranges:
     @property
     def stated(self) -> np.ndarray:
         """`array`, less the ranges that only the data suggests."""
-        return np.where(np.isinf(self.width), np.float32([[-LARGEST], [LARGEST], [0]]), self.array)
+        return np.where(np.isinf(self.width), np.array([[-LARGEST], [LARGEST], [0]], np.float32), self.array)
 
     def _set(self, bounds: np.ndarray) -> None:
         width = bounds[1] - bounds[0]

@@ -75,7 +75,6 @@ class ModelConfig:
     linear: bool
     resolution: Annotated[int, Range(0, 128)]
     code: Annotated[int, Range(1, 512)]
-    pixel_bytes: Annotated[int, Range(1, 2)]
     members: Annotated[int, Range(1, 1024)]
     hidden: Widths
     particles: Positive
@@ -191,6 +190,7 @@ class Config:
     eval: EvalConfig
     checkpoint: CheckpointConfig
     auto: frozenset[str] = field(default=frozenset(), init=False, compare=False)  # keys that a recipe may set
+    pixel_bytes: int = field(default=2, init=False, compare=False)  # the most for a number; a run's spaces store it
 
     @property
     def sources(self) -> list[str]:
@@ -227,7 +227,7 @@ class Config:
 
     def plain(self) -> dict[str, Any]:
         tree = asdict(self)
-        del tree["auto"]
+        del tree["auto"], tree["pixel_bytes"]
         tree["planner"] |= tree["planner"].pop("others")
         return tree | {"resume": None}
 

@@ -13,6 +13,7 @@ import torch
 from rlloop.support.errors import UserError
 
 _PROCESS, _GROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
+_SHARERS: list[None] = []
 
 
 def find_device(name: str, key: str = "device") -> torch.device:
@@ -50,6 +51,20 @@ def computing(threads: int) -> Iterator[None]:
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         yield
+
+
+@contextmanager
+def sharing_device() -> Iterator[None]:
+    """Around the life of a second thread that computes. Graph capture and torch's TF32 switch are process-wide."""
+    _SHARERS.append(None)
+    try:
+        yield
+    finally:
+        _SHARERS.pop()
+
+
+def device_is_shared() -> bool:
+    return bool(_SHARERS)
 
 
 def readable(tensor: torch.Tensor) -> bool:

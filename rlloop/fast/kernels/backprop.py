@@ -7,6 +7,7 @@ normalising factor, its normalised sums and its activations.
 import numpy as np
 from numba import njit
 
+from rlloop.fast.kernels.caching import kernel
 from rlloop.fast.kernels.simd import (
     BLOCK,
     TILE,
@@ -25,7 +26,7 @@ from rlloop.fast.kernels.simd import (
 
 Array = np.ndarray
 _SHUFFLES = TILE.bit_length() - 1  # perfect shuffles of its rows that transpose a square
-OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
+OPTIONS = {"nogil": True, "error_model": "numpy"}
 
 
 @njit(forceinline=True)
@@ -40,7 +41,7 @@ def read(table: Array, first: int, tile: Array) -> None:
             tile[i * np.uint64(TILE) + lane] = table[i, np.uint64(first) + lane]
 
 
-@njit("f4[::1](f4[::1], i8[::1], b1, f4[:, :, :], f4[:, :, ::1], b1)", **OPTIONS)
+@kernel("f4[::1](f4[::1], i8[::1], b1, f4[:, :, :], f4[:, :, ::1], b1)", **OPTIONS)
 def forward(params: Array, sizes: Array, norm: bool, x: Array, out: Array, keep: bool) -> Array:
     """x[E or 1,in,M] -> out[E,out,M rounded up to whole tiles]. Gives the tape, which is whole only with `keep`."""
     members, n_last, stride = out.shape
@@ -113,7 +114,7 @@ def _add_gradients(
         store(total, bias + o, sums)
 
 
-@njit("void(f4[::1], i8[::1], b1, f4[::1], f4[:, :, :], f4[::1], f4[:, :, ::1])", **OPTIONS)
+@kernel("void(f4[::1], i8[::1], b1, f4[::1], f4[:, :, :], f4[::1], f4[:, :, ::1])", **OPTIONS)
 def backward(params: Array, sizes: Array, norm: bool, tape: Array, top: Array, total: Array, bottom: Array) -> None:
     """From the gradient at the output, top[E,out,M], fill whichever is not empty.
 
@@ -158,7 +159,7 @@ def backward(params: Array, sizes: Array, norm: bool, tape: Array, top: Array, t
                     store(grad, i * TILE, fma(along, load(tape, at + (i + 1) * TILE), load(grad, i * TILE)) * factor)
 
 
-@njit("void(f4[::1], f4[::1], f4[:, ::1], f8, f8, f8, f4, f4, f4)", fastmath=True, **OPTIONS)
+@kernel("void(f4[::1], f4[::1], f4[:, ::1], f8, f8, f8, f4, f4, f4)", fastmath=True, **OPTIONS)
 def adamw(
     params: Array,
     grad: Array,

@@ -8,6 +8,7 @@ import numpy as np
 from numba import njit
 
 from rlloop.fast.kernels.backprop import OPTIONS, Array, adamw, backward, forward, read
+from rlloop.fast.kernels.caching import kernel
 from rlloop.fast.kernels.simd import TILE, exp, fma, gated, if_greater, load, scratch, splat, store
 
 _NET, _ADAM = "Tuple((f4[::1], i8[::1], b1))", "Tuple((f4[::1], f4[:, ::1], f4[::1], f8[::1]))"
@@ -26,7 +27,7 @@ def _descend(net: tuple, adam: tuple, tape: Array, grad: Array, rate: float) -> 
     adamw(net[0], total, moments, steps[0], settings[0], settings[1], settings[2], rate, settings[3])
 
 
-@njit(f"f8({_NET}, {_ADAM}, f4[:, :, :, ::1], f4[::1], f4[::1], f4, f4)", **OPTIONS)
+@kernel(f"f8({_NET}, {_ADAM}, f4[:, :, :, ::1], f4[::1], f4[::1], f4, f4)", **OPTIONS)
 def fit_dynamics(
     net: tuple, adam: tuple, tables: Array, rates: Array, loudness: Array, low: float, span: float
 ) -> float:
@@ -121,7 +122,9 @@ def _copy_best(critics: tuple, lesson: Array, chosen: Array, groups: Array) -> f
     return figure / (rows * len(chosen))
 
 
-@njit(f"f4[::1]({_NET}, {_ADAM}, {_NET}, {_ADAM}, f4[:, :, ::1], f4[:, :, :], f4[::1], i8[::1], f4, f4, f4)", **OPTIONS)
+@kernel(
+    f"f4[::1]({_NET}, {_ADAM}, {_NET}, {_ADAM}, f4[:, :, ::1], f4[:, :, :], f4[::1], i8[::1], f4, f4, f4)", **OPTIONS
+)
 def fit_value(
     critics: tuple,
     critics_adam: tuple,

@@ -1,13 +1,13 @@
 """The fused CPU rollout of a plant: `rollout.py`'s layout, with the linear part, the memory and the two views."""
 
 import numpy as np
-from numba import njit
 
+from rlloop.fast.kernels.caching import kernel
 from rlloop.fast.kernels.rollout import Array, draw, forward, place, snap, take_actions
 from rlloop.fast.kernels.simd import BLOCK, TILE, clamp, exp, fma, gated, if_greater, load, scratch, splat, store
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(nogil=True, error_model="numpy")
 def unroll_plant(
     model: tuple, plant: tuple, prior: tuple, z: Array, actions: Array, noise: Array, out: Array, learned: bool
 ) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numba import njit, prange
 
+from rlloop.fast.kernels.caching import kernel
 from rlloop.fast.kernels.simd import (
     BLOCK,
     TILE,
@@ -121,7 +122,7 @@ def draw(draws: Array, lanes: Array, noise: Array, i: int) -> Any:
     return load(draws, 0)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(nogil=True, error_model="numpy")
 def unroll(
     model: tuple, prior: tuple, z: Array, actions: Array, noise: Array, out: Array, part: int, parts: int
 ) -> None:
@@ -173,7 +174,7 @@ def unroll(
             store(out, at + i * stride, load(state, i * TILE))
 
 
-@njit(cache=True, parallel=True)
+@kernel(parallel=True)
 def unroll_threaded(
     model: tuple, prior: tuple, z: Array, actions: Array, noise: Array, out: Array, threads: int
 ) -> None:

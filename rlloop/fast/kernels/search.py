@@ -4,6 +4,7 @@ import numpy as np
 from numba import njit
 
 from rlloop.fast.kernels.backprop import OPTIONS, Array, forward
+from rlloop.fast.kernels.caching import kernel
 from rlloop.fast.kernels.rollout import unroll
 from rlloop.fast.kernels.simd import TILE
 
@@ -124,7 +125,7 @@ def _refit(points: Array, scores: Array, planner: tuple, mean: Array, std: Array
     return scores[order[0]]
 
 
-@njit(**OPTIONS)
+@kernel(**OPTIONS)
 def cem(
     model: tuple, prior: tuple, value: tuple, goal: tuple, planner: tuple, start: tuple, luck: tuple, optimism: float
 ) -> tuple[Array, Array, Array, Array]:

@@ -1,7 +1,4 @@
-"""A vector of TILE floats for Numba. It is an LLVM vector type, so LLVM picks the instructions.
-
-Numba's cache watches only the file of the function that it compiles: after editing this one, touch the other kernels.
-"""
+"""A vector of TILE floats for Numba. It is an LLVM vector type, so LLVM picks the instructions."""
 
 import operator
 from collections.abc import Callable
