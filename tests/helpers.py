@@ -131,9 +131,11 @@ def refusal(*arguments, module=train):
     return stop.value.code
 
 
-def spawn(*arguments, cwd=None, **variables):
+def spawn(*arguments, cwd=None, timeout=None, **variables):
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])} | variables
-    return subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout
+    )
 
 
 def training_state(folder):

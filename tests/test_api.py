@@ -106,8 +106,8 @@ class Centred(gym.RewardWrapper):
 
 
 @pytest.mark.parametrize("wrapper", [gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward, Centred])
-def test_a_wrapper_that_keeps_statistics_is_named(wrapper):
-    with pytest.warns(UserWarning, match=f"{wrapper.__name__} keeps statistics"):
+def test_a_wrapper_that_keeps_statistics_is_refused(wrapper):
+    with pytest.raises(rlloop.UserError, match=f"{wrapper.__name__} keeps statistics"):
         learn(lambda: wrapper(gym.make("Point-v0")), "run", "steps=5", "eval.episodes=1")
 
 

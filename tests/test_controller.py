@@ -133,12 +133,12 @@ def test_saving_never_overwrites_a_run(run):
         rlloop.load(run).save(run)
 
 
-def test_no_finite_return_gives_a_finite_action_and_a_warning():
+def test_no_finite_return_gives_no_action():
     controller = rlloop.mpc(
         lambda s, a: s * np.nan, toys.near_corner, toys.Point.observation_space, toys.Point.action_space
     )
-    with pytest.warns(UserWarning, match="finite imagined return"):
-        assert np.isfinite(controller.act(START)).all()
+    with pytest.raises(rlloop.UserError, match="finite imagined return"):
+        controller.act(START)
 
 
 def test_ending_early_is_optimal_until_it_costs(tmp_path):

@@ -1,5 +1,7 @@
 """The user's own loop."""
 
+import itertools
+import os
 import subprocess
 import sys
 import threading
@@ -16,6 +18,7 @@ from helpers import POINT, ROOT, TINY, call, stored
 
 import rlloop
 from rlloop import export, train
+from rlloop.data import journal
 from rlloop.learners.schedule import Schedule
 from rlloop.run import checkpoint, logs
 from rlloop.support.seeding import derive_seed
@@ -189,13 +192,46 @@ def test_in_the_background_an_agent_with_memory_takes_over():
 
 
 def test_a_failure_in_the_background_is_raised_once_and_nothing_is_lost(monkeypatch):
-    with monkeypatch.context() as patch, rlloop.online(*SPACES, SETTINGS, background=True) as agent:
-        patch.setattr(Schedule, "online_round", lambda schedule: 1 / 0)
+    learn, calls = Schedule.online_round, itertools.count()
+    monkeypatch.setattr(Schedule, "online_round", lambda schedule: learn(schedule) if next(calls) else 1 / 0)
+    with rlloop.online(*SPACES, SETTINGS, background=True) as agent:
         with pytest.raises(ZeroDivisionError):
             wait_for(lambda: drive(agent, 1) is ...)
-        drive(agent, 5)
+        wait_for(lambda: (drive(agent, 1), not agent._actor.phase.warming_up)[1])
     with rlloop.online(*SPACES, SETTINGS) as again:
         assert again.steps == agent.steps >= 15
+
+
+def test_it_stops_exploring_when_learning_keeps_failing(monkeypatch):
+    monkeypatch.setattr(Schedule, "online_round", lambda schedule: 1 / 0)
+    with rlloop.online(*SPACES, SETTINGS, background=True) as agent:
+        with pytest.raises(ZeroDivisionError):
+            wait_for(lambda: drive(agent, 1) is ...)
+        with pytest.raises(rlloop.UserError, match="keeps failing"):
+            wait_for(lambda: drive(agent, 1) is ...)
+
+
+def test_rows_reach_the_disk_between_saves_and_names_before_a_prune(monkeypatch):
+    synced, sync = [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append(os.fstat(file).st_ino) or sync(file))
+    monkeypatch.setattr(journal.Journal, "prune", lambda *_: synced.append("prune"))
+    monkeypatch.setattr(journal, "_SYNC_SECONDS", 0.01)
+    with rlloop.online(*SPACES, SETTINGS) as agent:
+        assert synced[synced.index("prune") - 1] == Path("rig").stat().st_ino
+        for _ in range(2):
+            synced.clear()
+            agent.record([0, 0], [0, 0], 0, [0, 0])
+            wait_for(lambda: next(Path("rig/rows").iterdir()).stat().st_ino in synced)
+
+
+def test_exploration_fades_as_the_model_improves_and_can_be_turned_off():
+    settings = [*SETTINGS, "value=none", "explore.noise=0.5", "explore.bonus=0", "model.updates=4", "learn.every=30"]
+    with rlloop.online(*SPACES, [*settings, "reward=toys.near_corner"]) as agent:
+        assert agent.act([0, 0], [0.3, -0.3], explore=False) == pytest.approx([0.3, -0.3])  # it has no model yet
+        drive(agent, 240)
+        far = [-1, -1]  # where any plan is full speed ahead
+        noisy, calm = (np.array([agent.act(far, explore=explore) for _ in range(40)]) for explore in (True, False))
+    assert calm.min() > 0.7 and 0 < (1 - noisy).mean() - (1 - calm).mean() < 0.06
 
 
 def to_the_right(obs):
@@ -254,6 +290,5 @@ def test_it_goes_on_from_a_table_with_named_readings_and_the_tables_reward():
     with rlloop.online(spaces.Box(0, 150, (2,)), spaces.Box(0, 100, (1,)), settings) as agent:
         assert agent.act({"PV": 60, "SP": 80}, previous_action=[40]) > 45 and agent.sample_time == 10
         agent.record({"PV": 60, "SP": 80}, [50], None, [61, 80])
-        with pytest.raises(rlloop.UserError, match="850 in PV"):
-            agent.act([850, 80])
+        assert agent.decide([850, 80]).rejected == ("PV",)
     assert stored("rig")["rewards"][-1] == -19 and len(stored("rig")["rewards"]) == 600

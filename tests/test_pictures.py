@@ -180,8 +180,8 @@ def test_a_users_own_loop_loses_no_frame():
 
 
 def test_functions_and_limits_get_the_vector_parts():
-    with pytest.warns(UserWarning, match="margin of your own"):
-        learn(BAR, "run", "+env.kwargs.beside=true", "reward=test_pictures.go_low", "limits.high=[7]", *QUICK)
+    controller = learn(BAR, "run", "+env.kwargs.beside=true", "reward=test_pictures.go_low", "limits.high=[7]", *QUICK)
+    assert (controller._parts.limits.margins(3)[:, 0] > 0).all()
     with pytest.raises(UserError, match="the vector parts have 1"):
         learn(BAR, "other", "+env.kwargs.beside=true", "limits.high=[7,7]")
 
@@ -242,3 +242,25 @@ def test_onnx_takes_the_envs_own_frames_and_c_refuses():
     carry = controller._last.carry[0]
     np.testing.assert_allclose(session.run(None, given | {"state": state})[1][-len(carry) :], carry, atol=1e-4)
     assert "pictures" in refusal("run=run", "out=c", "format=c", module=deploy)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "high", "first", "step"), [(np.uint16, 65535, 30000, 3), (np.float32, 1000, 20, 0.1)]
+)
+def test_frames_that_differ_by_less_than_a_byte_stay_apart(dtype, high, first, step):
+    space, frames = (
+        spaces.Box(0, high, (32, 32), dtype),
+        [np.full((32, 32), first + step * i, dtype) for i in range(31)],
+    )
+    for some in (range(15), range(15, 30)):
+        with rlloop.online(space, spaces.Discrete(2), ["hydra.run.dir=run", "device=cpu"]) as agent:
+            for i in some:
+                agent.record(frames[i], 0, 0.0, frames[i + 1])
+    call(export, "run", "out.npz")
+    np.testing.assert_allclose(np.load("out.npz")["observations"], frames[:30], atol=0.01 * (dtype == np.float32))
+
+
+def test_a_frame_that_two_bytes_would_leave_blank_is_refused():
+    space = spaces.Box(0, 10**9, (32, 32), np.int32)
+    with rlloop.online(space, spaces.Discrete(2), ["device=cpu"]) as agent, pytest.raises(UserError, match="narrow"):
+        agent.act(np.arange(1024).reshape(32, 32))

@@ -54,7 +54,10 @@ def play(
     optimism: float = 0.0,
     on_step: Callable[[], None] = lambda: None,
 ) -> list[Played]:
-    """One episode from each reset seed. `lend(n)` gives from one to n envs, and they are planned for together."""
+    """One episode from each reset seed. `lend(n)` gives from one to n envs, and they are planned for together.
+
+    `on_step` is called after the resets, and after each step.
+    """
     played: list[Played] = []
     with lend(min(len(seeds), AT_ONCE)) as envs:
         while left := seeds[len(played) :]:
@@ -93,6 +96,7 @@ def _play_together(
 ) -> list[Played]:
     limit = max_steps or (np.inf if envs[0].has_time_limit else DEFAULT_MAX_STEPS)
     decision, going = agent.start(len(envs)), np.ones(len(envs), bool)
+    on_step()
     while going.any():
         obs, count = np.stack([episode.observations[-1] for episode in played]), max(len(e.actions) for e in played)
         seed = derive_seed(first_seed, "evaluate", count)

@@ -107,7 +107,7 @@ class Explorer:
         last = {"action": torch.tensor(self.last.action), "plan": self.last.plan, "carry": self.last.carry}
         own = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in last.items()}
         own |= {"tally": self.habits.tally.table} if self.habits.tally else {}
-        own |= {"region": tuple(self._region)} if self.habits.caution else {}  # type: ignore[dict-item]
+        own |= {"region": self._region._asdict()} if self.habits.caution else {}  # type: ignore[dict-item]
         return own | {"noise": self._noise, "decisions": self._decisions, "fresh": self._fresh}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -115,7 +115,7 @@ class Explorer:
         plan, carry = (state.get(name, self.last.carry).to(self.agent.device) for name in ("plan", "carry"))
         # A gate's memory ends the carry, and starts empty in a run that had none.
         carry = torch.nn.functional.pad(carry, (0, self.last.carry.shape[1] - carry.shape[1]))
-        region = Region(*state["region"]) if "region" in state else self._region._replace(reach=1.0)
+        region = Region(**state["region"]) if "region" in state else self._region._replace(reach=1.0)
         self._region = self._next_region = region if state["decisions"] else self._region
         self.last = Decision(np.asarray(state.get("action", self.last.action)), plan, carry, {})
         self._noise = self._next_noise = state["noise"]

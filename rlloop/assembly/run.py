@@ -45,6 +45,7 @@ from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
 
 Saved = dict[str, Any] | None  # a checkpoint's contents
+_MOST_ROWS = 10_000_000  # of a dataset that is taken in with the default capacity
 
 
 def dataset_of(config: Config) -> Dataset | None:
@@ -183,7 +184,7 @@ class Run:
             rows = 0 if earlier else dataset.count()
             crowded = rows + max(rows, config.steps) > USUAL_CAPACITY
             room = earlier["buffer"]["capacity"] if earlier else USUAL_CAPACITY + rows * crowded
-            found = found | {"buffer.capacity": max(room, USUAL_CAPACITY)}
+            found = found | {"buffer.capacity": max(room, USUAL_CAPACITY) if rows <= _MOST_ROWS else USUAL_CAPACITY}
         config = settle(config, self._sizes, earlier, found)
         if earlier is not None and (differences := fixed_differences(earlier, config.plain(), self._by_name)):
             raise UserError(

@@ -23,7 +23,7 @@ def make_gate(config: Config, space: Space, plant: Plant, ranges: Ranges) -> Gat
     if not config.has_signals or config.signals.max_missing is None:
         return None
     flags = np.concatenate([np.full(spaces.flatdim(leaf), is_discrete(leaf)) for leaf in leaves(space)])
-    return Gate(ranges, (plant.moving.cpu().numpy() > 0) & ~flags, config.signals.max_missing)
+    return Gate(ranges, np.isin(np.arange(len(flags)), plant.layout.outputs) & ~flags, config.signals.max_missing)
 
 
 def refit(config: Config, model: Model, outlook: Outlook, ranges: Ranges) -> None:

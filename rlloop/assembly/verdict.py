@@ -8,9 +8,8 @@ from rlloop.data.excitation import shortcoming
 from rlloop.data.tables import Table
 from rlloop.learners.plant import PlantLearner
 from rlloop.models.plant import Plant
+from rlloop.results.fit import SCARCELY
 from rlloop.settings.config import Config
-
-_SCARCELY = 0.9  # a held-out error above this share of the baseline's may be luck
 
 
 def before_fitting(config: Config, table: Table) -> str | None:
@@ -23,7 +22,7 @@ def after_fitting(config: Config, learner: PlantLearner) -> str | None:
     held_out, count = learner.held_out(), _tracked(config) or len(config.signals.outputs)
     if config.model_only or not len(held_out["model"]):
         return None
-    poor = (held_out["model"] >= _SCARCELY * held_out["no_change"]).all(0)[:count].tolist()
+    poor = (held_out["model"] >= SCARCELY * held_out["no_change"]).all(0)[:count].tolist()
     if not (any(poor) if _tracked(config) else all(poor)):
         return None
     names = ", ".join(np.compress(poor, config.signals.observed[:count]))

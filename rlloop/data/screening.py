@@ -12,7 +12,7 @@ from rlloop.support.errors import UserError
 
 _JUMP, _RARE = 5, 0.06  # a jump is this many times the change that all but this share of the steps stay under
 _SAMPLE = 2**20  # numbers looked at together
-_NEIGHBOURS, _SEARCHED = 5, 2**28  # rows that a jump is compared with; the most products in the search for them
+_NEIGHBOURS, _SEARCHED = 16, 2**28  # rows that a jump is compared with; the most products in the search for them
 
 
 def screen(buffer: ReplayBuffer, declared: np.ndarray, numbers: np.ndarray) -> list[str]:

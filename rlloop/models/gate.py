@@ -99,8 +99,8 @@ class Gate:
         upset = (agreed >= CONFIRMED) | (familiar & (old.missed >= self.max_missing))
         believed = valid & ~frozen & (near | upset)
 
-        jumped = believed & (size > self.widths[0]) & (~near | (old.missed > 0))
-        scale = torch.where(jumped, size / 4, scale.where(believed, old.scale))
+        jumped = believed & (size > self.widths[0]) & (~near | ~alike | (old.missed > 0))
+        scale = torch.where(jumped, scale.maximum(size / 4), scale.where(believed, old.scale))
         guess = expected.clamp(last.minimum(self.bounds[1, 0]), last.maximum(self.bounds[1, 1]))
         missed = (old.missed + 1).clamp_max(self.max_missing + AHEAD) * ~believed
         kept = [raw.where(valid, LARGEST), missed, agreed * ~believed, innovation, scale, repeats, live, drift]

@@ -12,7 +12,7 @@ from rlloop.run.files import replacing, write_text
 from rlloop.support.errors import UserError, require
 
 _LABELS = {"model": "model", "linear": "linear part alone", "no_change": "predict no change"}
-_SCARCELY = 0.9  # a held-out error above this share of the baseline's may be luck
+SCARCELY = 0.9  # a held-out error above this share of the baseline's may be luck
 _SHOWN = 6  # outputs
 
 
@@ -32,8 +32,9 @@ def publish(
     if not horizons:
         warnings.warn("too few rows were held out to test the model: raise offline.holdout", stacklevel=2)
         return
-    for name, model, still in zip(outputs, errors["model"].mean(0), errors["no_change"].mean(0), strict=True):
-        if model >= _SCARCELY * still > 0 and not facts["reason"]:
+    ratios = errors["model"] / (errors["no_change"] + 1e-30)
+    for name, ratio in zip(outputs, np.median(ratios, 0), strict=True):
+        if ratio >= SCARCELY and not facts["reason"]:
             warnings.warn(f"the model of {name} is no better than predicting no change: see fit.png", stacklevel=2)
     try:
         picture = _figure(held_out, responses, outputs[:_SHOWN], actions, facts["sample_time"])

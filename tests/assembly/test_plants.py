@@ -219,12 +219,11 @@ def test_the_warm_up_keeps_to_the_limits_once_there_is_a_model(tmp_path):
 
 def test_a_value_learned_without_a_limit_does_not_override_it(tmp_path):
     learn("Point-v0", tmp_path, "steps=200", "model.updates=4", "model.hidden=[32,32]", "terminal_reward=-100")
-    with pytest.warns(UserWarning, match="not calibrated"):
-        controller = rlloop.load(tmp_path, overrides=["limits.low=[0.5,null]", "planner.population=128"])
+    controller = rlloop.load(tmp_path, overrides=["limits.low=[0.5,null]", "planner.population=128"])
     obs = np.array([0.9, 0.9])
     for _ in range(12):
         obs = obs + 0.2 * controller.act(obs)
-    assert 0.47 < obs[0] < 0.7 and abs(obs[1]) < 0.2 and controller.config["value"]["learned"]
+    assert 0.5 < obs[0] < 0.7 and abs(obs[1]) < 0.2 and controller.config["value"]["learned"]
 
 
 def test_a_move_that_costs_more_than_it_gains_is_not_made():
@@ -244,7 +243,7 @@ def test_signals_may_be_keys_of_a_dict(tmp_path):
         return gym.wrappers.TransformObservation(toys.Point(), parts, space)
 
     controller = learn(make, tmp_path, "signals.setpoints=[target]", "signals.disturbances=[wind]", "steps=30")
-    assert controller._parts.model.layout[3:] == ((2,), (3,))
+    assert controller._parts.model.layout[3:5] == ((2,), (3,))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import minari
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import call
+from helpers import call, stored
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -59,17 +59,17 @@ def test_nothing_is_reshaped_or_rounded(change, task, words):
         imported("log.npz", **task)
 
 
-def test_a_column_that_float32_would_flatten_is_named():
+def test_a_column_that_float32_would_flatten_is_refused():
     log = small_log()
     np.savez("log.npz", **log | {"observations": log["observations"] + [0, 1.7e9]})
-    with pytest.warns(UserWarning, match="column 1 of observations varies too finely"):
+    with pytest.raises(UserError, match="column 1 of observations varies too finely"):
         imported("log.npz")
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("late", [0, 1, -1])
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", "InvertedDoublePendulum-v5", "Hopper-v5"])
-def test_rows_that_jump_are_named_when_the_timeouts_are_off_by_one(late, env_id):
+def test_rows_that_jump_are_left_out_and_named_when_the_timeouts_are_off_by_one(late, env_id):
     """Random actions end the last two tasks long before their time limits."""
     env, rows = gym.make(env_id), []
     env.action_space.seed(0)
@@ -81,11 +81,16 @@ def test_rows_that_jump_are_named_when_the_timeouts_are_off_by_one(late, env_id)
     log = dict(zip(KEYS, map(np.array, zip(*rows, strict=True)), strict=True))
     np.savez("log.npz", **log | {"timeouts": np.roll(log["timeouts"], late)})
     with (
-        pytest.warns(UserWarning, match=r"jumps .* row .*\d99" if late < 0 else "row 199, 399, 599, 799, 999")
+        pytest.warns(UserWarning, match=r"row .*\d99. They jump" if late < 0 else "row 199, 399, 599, 799, 999")
         if late and "Pendulum-v1" in env_id
         else nullcontext()
     ):
-        assert imported("log.npz", 1200, env.observation_space, env.action_space).size > 1190
+        buffer = imported("log.npz", 1200, env.observation_space, env.action_space)
+    if "Pendulum-v1" in env_id:  # six timeouts and the last row teach nothing, and the five resets are no steps
+        assert buffer.size == {0: 1194, 1: 1188, -1: 1189}[late]
+        assert late < 0 or (buffer.next_states - buffer.states)[: buffer.size, 2].abs().max() < 1.1
+    else:
+        assert buffer.size > 1190
 
 
 def test_timeouts_are_optional_and_so_are_rewards_with_a_function():
@@ -148,3 +153,46 @@ def test_any_dataset_round_trips_or_is_refused_by_name(case):
     np.savez("out.npz", **out)
     again = logged_arrays(imported("out.npz", 12, space))
     assert all(np.array_equal(out[key], again[key]) for key in out)
+
+
+def pushed(count=600, wall=False):
+    """A mass on a spring. At a wall, it bounces."""
+    rng, state, rows = np.random.default_rng(0), np.zeros(2), []
+    for push in rng.uniform(-1, 1, (count, 2)):
+        rows.append((state, push))
+        state = np.array([state[0] + 0.1 * state[1], 0.95 * state[1] - 0.1 * state[0] + 0.1 * push[0]])
+        state = np.array([0.0, 2.0]) if wall and abs(state[0]) < 0.06 and state[1] < 0.2 else state
+    obs, actions = map(np.array, zip(*rows, strict=True))
+    return {"observations": obs, "actions": actions, "rewards": np.zeros(count), "terminals": np.zeros(count)}
+
+
+def test_actions_that_are_a_row_late_are_refused():
+    log = pushed()
+    np.savez("log.npz", **log | {"actions": np.roll(log["actions"], 1, 0)})
+    with pytest.raises(UserError, match="a row late"):
+        imported("log.npz", 600)
+
+
+def test_a_sentinel_in_an_array_is_left_out_and_named():
+    log = pushed()
+    log["observations"][100:103, 1] = -9999
+    np.savez("log.npz", **log)
+    with pytest.warns(UserWarning, match="4 row.* left out: row 99, 100, 101, 102. They hold a value far"):
+        buffer = imported("log.npz", 600)
+    assert [len(episode.actions) for episode in buffer.episodes()] == [99, 496]
+    assert next(buffer.episodes()).truncated and buffer.states.min() > -9
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_jump_that_the_state_explains_is_kept():
+    np.savez("log.npz", **pushed(2000, wall=True))
+    buffer = imported("log.npz", 2000)
+    assert buffer.size == 1999 and ((buffer.next_states - buffer.states)[:, 1] > 1.5).sum() > 10
+
+
+def test_the_default_capacity_makes_room_for_the_data(monkeypatch):
+    monkeypatch.setattr("rlloop.assembly.run.USUAL_CAPACITY", 500)
+    np.savez("log.npz", **pushed())
+    for _ in range(2):  # the second goes on in the same folder
+        call(train, *NO_ENV, "dataset=log.npz", "buffer.capacity=500", "hydra.run.dir=run")
+    assert len(stored("run")["states"]) == 599

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import duckdb
 import numpy as np
+import openpyxl
 import pytest
 
 from rlloop import ReplayBuffer, UserError
@@ -42,6 +43,16 @@ def commas(body):
     return [[cell.replace(".", ",") for cell in row] for row in body]
 
 
+def workbook():
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet("Trend")
+    for row in (["Unit 3"], [], HEADER, *([datetime.fromisoformat(a), float(b), float(c), d] for a, b, c, d in rows())):
+        sheet.append(row)
+    book.save("log.xlsx")
+    return "log.xlsx"
+
+
 def parquet():
     duckdb.read_csv(write(name="source.csv")).write_parquet("log.parquet")
     return "log.parquet"
@@ -70,6 +81,15 @@ def parquet():
         lambda: write(rows(date="%Y-%m-%d %H:%M:%S+01:00")),
         lambda: write([[str(10 * i), *row[1:]] for i, row in enumerate(rows())]),
         lambda: write([[f"{46083.5 + i / 8640:.8f}", *row[1:]] for i, row in enumerate(rows())]),
+        lambda: write([[str(1772431200000 + 10_000 * i), *row[1:]] for i, row in enumerate(rows())]),
+        lambda: write([[str(10**9 * (1772431200 + 10 * i)), *row[1:]] for i, row in enumerate(rows())]),
+        lambda: write([[f"{10_000 * i} ms", *row[1:]] for i, row in enumerate(rows())]),
+        lambda: write([[f"{a} UTC", f"{b} m", f"{c}%", d] for a, b, c, d in rows()]),
+        lambda: write([[f"{10 * i},0", *row[1:3], "1,5"] for i, row in enumerate(commas(rows()))], separator=";"),
+        lambda: write(title="Exported by the historian\n" * 102),
+        lambda: write([[*row[:3], "AUTO" + "\r" * (i % 2)] for i, row in enumerate(rows())]),
+        lambda: write([*rows()[:30], *rows()[5:], *rows()[10:]]),
+        workbook,
         parquet,
     ],
 )
@@ -77,6 +97,36 @@ def test_every_way_of_saving_gives_the_clean_rows(saved):
     clean = seen(write(name="clean.csv"))
     assert clean[0][1] == [1200.75] and clean[2:] == (list(range(40)), 40, 10)
     assert seen(saved()) == clean
+
+
+def test_other_layouts_give_the_clean_rows():
+    clean = seen(write(name="clean.csv"))
+    apart = [[*row[0].split(), *row[1:]] for row in rows(date="%d.%m.%Y %H:%M:%S")]
+    assert seen(write(apart, header=["date", "clock", *HEADER[1:]]), time=["date", "clock"]) == clean
+    assert seen(write(header=["", *HEADER[1:]]), time="") == clean
+    changes = [[row[0], tag, row[i]] for i, tag in ((2, "Flow"), (1, "Level (m)")) for row in rows()]
+    assert seen(write(changes, header=["time", "tag", "state"]), tag="tag", value="state") == clean
+
+
+def test_a_value_holds_until_its_next_change():
+    changes = [[row[0], "Level (m)", row[1]] for row in rows()] + [[row[0], "Flow", row[2]] for row in rows()[::4]]
+    actions = seen(write(changes, header=["time", "tag", "state"]), tag="tag", value="state")[1]
+    assert actions == [[float(rows()[i - i % 4][2])] for i in range(40)]
+
+
+def test_a_quote_is_read_however_late_it_comes():
+    body = [[str(i), '"a, b"' if i > 25_000 else "a", "9", f"{i % 500}", f"{i % 7}"] for i in range(30_000)]
+    found = table(write(body, header=["time", "mode", "other", *HEADER[1:3]]), ranges={"Level (m)": [0, 500]})
+    assert columns.read_columns(found.paths[0], ["Flow"]).cells["Flow"] == [row[4] for row in body]
+
+
+def test_a_sample_time_finer_than_the_stamps_is_found():
+    assert seen(write([[str(int(2.5 * i)), *row[1:]] for i, row in enumerate(rows(81))]))[4] == 2.5
+
+
+def test_points_that_group_thousands_follow_the_files_decimal_commas():
+    body = [[a, f"{990 + i:,}".replace(",", "."), c, d] for i, (a, _, c, d) in enumerate(commas(rows()))]
+    assert seen(write(body, separator=";"))[0] == [[990 + i] for i in range(40)]
 
 
 def test_gaps_and_bad_cells_split_the_log_and_are_counted():
@@ -119,6 +169,10 @@ def test_files_episodes_rewards_and_ends():
         (lambda: write([[a, "1,250", c[:2], d] for a, _, c, d in rows()], separator=";"), "decimals or thousands"),
         (lambda: write(rows(date="%d/%m/%Y %H:%M")), "repeat the time"),
         (lambda: write(rows(date="day %j")), "must be seconds or dates"),
+        (lambda: write([[str(i), *row] for i, row in enumerate(rows())]), "row 1 .* has 5 cells"),
+        (lambda: write([*rows()[:9], [*rows()[9][:3], "on, then off"], *rows()[10:]]), "row 10 .* has 5 cells"),
+        (lambda: write([[a, b + " mk"[i % 2 + 1], c, d] for i, (a, b, c, d) in enumerate(rows())]), "one unit"),
+        (lambda: write(name="log.xlsx"), "is no workbook"),
         (lambda: write(rows(9)), "it needs 20"),
         (lambda: write([]), "holds no number"),
         (lambda: write(name="log.parquet"), "cannot be read"),

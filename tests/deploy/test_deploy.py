@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -30,6 +31,7 @@ CASES = {
     "no search": (f"{ACTIONS} planner.horizon=0", CHOICES),
     "whole numbers": ("model.history=3 model.linear=false planner.population=5", spaces.Box(-3, 4, (2,), np.int32)),
     "plant": (f"{PLANT} limits.high=[1] limits.low=[null,null,-9] limits.move=0.5 move_cost=0.05", BOX),
+    "angles": (f"{PLANT} signals.periods={{0:4,1:4}}", BOX),
     "plant with a value": (f"{PLANT} value=learned model.sample_noise=true discount=0.9", CHOICES),
 }
 
@@ -50,9 +52,11 @@ def in_c(folder, prefix="rlloop"):
     def act(obs, previous, state):
         arrays = [np.array(x, np.float32) for x in (obs, previous, state, previous)]
         status = getattr(loaded, f"{prefix}_act")(*(x.ctypes.data_as(ctypes.c_void_p) for x in arrays))
-        assert status == (not np.isfinite(obs).all()) and len(state) == getattr(loaded, f"{prefix}_state_size")()
+        assert len(state) == getattr(loaded, f"{prefix}_state_size")()
+        act.statuses.append(status)
         return arrays[3], arrays[2]
 
+    act.statuses = []
     return act
 
 
@@ -103,17 +107,75 @@ def test_in_closed_loop_it_costs_what_python_does_and_keeps_the_limit_on_moves(e
 
 
 @pytest.mark.parametrize("kind", ["c", "onnx"])
-def test_a_bad_reading_holds_the_action_and_the_state(exports, kind):
-    act, start = (
-        exports[1][kind],
-        np.zeros(json.loads((exports[0] / kind / "controller.json").read_text())["state_size"]),
-    )
-    action, state = act([60, 70], [30], start)
-    for bad in ([np.nan, 70], [60, np.inf]):
-        assert [act(bad, [previous], state)[0] for previous in (np.nan, 12)] == [action, 12]
-        assert np.array_equal(act(bad, [np.nan], state)[1], state) and act(bad, [np.nan], start)[0] == 50
+def test_it_predicts_through_bad_readings_and_then_holds(exports, kind):
+    act, size = exports[1][kind], json.loads((exports[0] / kind / "controller.json").read_text())["state_size"]
+    start = np.zeros(size)
+    for bad in ([np.nan, 70], [60, np.inf], [1e30, 70], [60, -9999]):
+        assert [act(bad, [previous], start)[0] for previous in (np.nan, 12, -9999, 101)] == [50, 12, 50, 100]
+        assert not act(bad, [np.nan], start)[1].any()
+        actions, state = [], act([60, 70], [10], start)[1]
+        for _ in range(7):
+            action, state = act(bad, [-9999], state)
+            actions.append(action[0])
+        assert ((np.diff(actions[:5]) > 2) & (np.diff(actions[:5]) <= 4)).all() and len(set(actions[4:])) == 1
+        assert np.isfinite(state).all()
+        assert kind != "c" or act.statuses[-8:] == [0] * 6 + [1] * 2
+        assert act([62, 70], [np.nan], state)[0] > actions[-1]
     state[0] = CYCLE
     assert act([60, 70], [np.nan], state)[1][0] == 1  # the count wraps without looking like a start
+
+
+@pytest.mark.parametrize("kind", ["c", "onnx"])
+def test_it_believes_and_rejects_what_python_does(exports, kind):
+    """Each starts from Python's last state, through spikes, a dead sensor, an upset and a frozen reading."""
+    portable, env = Portable(exports[2]), gym.make("experiments.heater:Heater-v0", length=300)
+    obs, state, memory = env.reset(seed=0)[0], torch.zeros(sum(portable.sizes)), portable.sizes[-1]
+    faults, missed = {20: -9999, 25: np.nan, 30: 110} | dict.fromkeys(range(40, 48), 0), []
+    for step in range(170):
+        env.unwrapped.temperature += 12 * (step == 69)
+        faults |= dict.fromkeys(range(110, 160), obs[0]) if step == 109 else {}
+        given = (np.float32([faults.get(step, obs[0]), 50 if step > 112 else 70]), obs[2:], state.numpy())
+        with torch.no_grad():
+            action, state = portable(*map(torch.tensor, given))
+        np.testing.assert_allclose(exports[1][kind](*given)[1][-memory:], state[-memory:], atol=2e-3, rtol=1e-3)
+        missed += [step] * bool(portable.parts.agent.missed(state[None, -memory:]).any())
+        obs = env.step(action.numpy())[0]
+    assert missed[:14] == [20, 25, 30, *range(40, 48), 70, 71, 72] and 110 < missed[14] < 130 and missed[-1] == 159
+
+
+def test_without_signals_a_bad_reading_holds_at_once_and_a_steady_climb_is_believed():
+    learn("Pendulum-v1", "run")
+    call(deploy, "run=run", "out=c", "format=c")
+    act, controller = in_c("c"), rlloop.load("run")
+    action, state = act([1, 0, 0], [np.nan], np.zeros(sum(Portable(controller).sizes)))
+    for bad in (np.nan, 1e30, 60):
+        assert np.array_equal(np.concatenate(act([1, 0, bad], [-9999], state)), np.concatenate([action, state]))
+        with pytest.raises(rlloop.UserError, match="in column 2"):
+            controller.act([1, 0, bad])
+    for speed in range(0, 64, 2):
+        state = act([1, 0, speed], [np.nan], state)[1]
+        controller.act([1, 0, speed])
+    assert act.statuses == [0, 1, 1, 1] + [0] * 32
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("-ffast-math", "checks for NaN"),
+        ("-ffinite-math-only", "checks for NaN"),
+        ("-U__INT_MAX__ -D__INT_MAX__=32767", "32 bits"),
+    ],
+)
+def test_a_compiler_that_would_break_it_is_refused(exports, flags, words):
+    result = subprocess.run(["cc", *flags.split(), "-E", exports[0] / "c/controller.c"], capture_output=True, text=True)
+    assert result.returncode and words in result.stderr
+
+
+def test_the_opset_is_the_stated_one(exports):
+    (opset,) = (one.version for one in onnx.load(exports[0] / "onnx/controller.onnx").opset_import if not one.domain)
+    assert all(
+        f"opset {opset}" in path.read_text() for path in (exports[0] / "onnx/README.md", ROOT / "docs/deploying.md")
+    )
 
 
 def test_the_folder_explains_itself(exports):

@@ -2,11 +2,12 @@
 
 import multiprocessing
 import os
+import threading
 
 import gymnasium as gym
 import pytest
 import toys
-from helpers import POINT, call, learn, refusal, stored, training_state
+from helpers import POINT, TINY, call, learn, refusal, spawn, stored, training_state
 
 import rlloop
 from rlloop import train
@@ -44,3 +45,30 @@ def test_a_workers_error_reaches_the_user_and_the_run_is_saved(monkeypatch):
     with pytest.raises(KeyError, match="a fault in the env"):
         call(train, *POINT, "env.parallel=true", "num_envs=2", "hydra.run.dir=run")
     assert len(stored("run")["states"]) == 22 and not multiprocessing.active_children()
+
+
+class Awkward(Exception):
+    def __init__(self, code, text):
+        super().__init__(f"{text} ({code})")
+        self.lock = threading.Lock()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_error_that_cannot_be_pickled_is_named():
+    def fail(reward):
+        raise Awkward(7, "the bus is down")
+
+    with pytest.raises(RuntimeError, match=r"Awkward: the bus is down \(7\)"):
+        learn(lambda: gym.wrappers.TransformReward(toys.Point(), fail), "run", "env.parallel=true")
+
+
+def test_an_env_may_use_torch_after_the_parent_has_used_its_threads():
+    script = f"""
+import gymnasium as gym, rlloop, torch, toys
+torch.set_num_threads(2)
+work = lambda reward: float(torch.ones(1000, 1000).exp().mean())
+work(0)
+make = lambda: gym.wrappers.TransformReward(toys.Point(), work)
+rlloop.learn(make, {[*TINY, "steps=4", "threads=2", "env.parallel=true"]!r})
+"""
+    assert spawn("-c", script, timeout=100).returncode == 0

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import ACTIONS, POINT, accelerator, call, make_parts, refusal, scramble, training_state
+from helpers import ACTIONS, POINT, accelerator, call, make_parts, refusal, scramble, settings, training_state
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -17,12 +17,14 @@ from experiments import gpu
 from rlloop import train
 from rlloop.assembly import backends
 from rlloop.assembly.build import build_learners
+from rlloop.assembly.sizes import device_of
 from rlloop.envs.pictures import pictured
 from rlloop.fast.capture import Captured
 from rlloop.fast.cuda import Graphed
 from rlloop.fast.trimmed_rollout import TrimmedRollout
 from rlloop.learners import losses
 from rlloop.models.mlp import product
+from rlloop.settings.recipes import Sizes
 
 PLANNERS = ["cem", "icem", "mppi", "random"]
 SPACES = [spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3])]
@@ -255,3 +257,43 @@ def test_memory_and_choices_can_be_captured_too(overrides, space):
     with FakeTensorMode(allow_non_fake_inputs=True):
         inputs = torch.zeros(2, 4 + agent.actions.width, device=META)
         assert agent.decide(inputs, *agent.start(2)[1:3], torch.Generator(), -1.0)[0].device == META
+
+
+def test_nothing_process_wide_is_touched_while_a_thread_learns(monkeypatch, captured_on_the_cpu):
+    record, bmm, recordings, precisions = Captured._record_plain, torch.bmm, [], set()
+    spaces_ = (spaces.Box(-9, 9, (2,)), SPACES[0])
+    with rlloop.online(*spaces_, [o for o in POINT if "env" not in o], background=True) as agent:
+        monkeypatch.setattr(Captured, "_record_plain", lambda *args: recordings.append(1) or record(*args))
+        monkeypatch.setattr(
+            torch, "bmm", lambda *a, **k: precisions.add(torch.backends.cuda.matmul.fp32_precision) or bmm(*a, **k)
+        )
+        while agent._actor.phase.warming_up:
+            agent.record([0, 0], agent.act([0, 0]), agent.steps % 3, [0, 1])
+        agent.predict(np.zeros((3, 2)))
+    assert not recordings and precisions and "tf32" not in precisions
+    agent.predict(np.zeros((3, 2)))
+    assert recordings and "tf32" in precisions
+
+
+def test_a_failed_capture_never_had_the_callers_generator(monkeypatch):
+    rng, seen = torch.Generator().manual_seed(0), []
+    monkeypatch.setattr(Captured, "_record_plain", lambda self, static: seen.extend(static) or 1 / 0)
+    captured = Captured(lambda rng: (torch.randn(3, generator=rng),), [], CPU, lambda error: None)
+    assert captured(rng)[0].equal(torch.randn(3, generator=torch.Generator().manual_seed(0)))
+    assert len(seen) == 1 and seen[0] is not rng
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("", "cpu"),
+        ("signals.setpoints=[1] planner.population=100000", "cpu"),
+        ("model.members=5 model.hidden=[200,200,200,200] planner.population=400", "cuda"),
+        ("device=cuda", "cuda"),
+    ],
+)
+def test_auto_takes_a_gpu_only_where_it_should_be_faster(overrides, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    config = settings(Sizes(3, 1), *overrides.split())
+    assert device_of(config).type == device_of(config, "buffer.device").type == expected

@@ -73,8 +73,9 @@ def test_the_fused_search_does_what_fits_in_its_deadline(space, variant, deadlin
 def test_the_fused_search_ranks_a_return_that_is_not_finite_last():
     parts = scramble(make_parts("value=none", backend="fused"))
     parts.model.net.params.fill_(torch.nan)
+    decision = parts.agent.act(now := Situation(np.zeros((1, 3)), np.ones(1, bool), parts.agent.start(1)), 0)
     with pytest.warns(UserWarning, match="no candidate had a finite"):
-        decision = parts.agent.act(Situation(np.zeros((1, 3)), np.ones(1, bool), parts.agent.start(1)), 0)
+        parts.agent.verify(now, decision, strict=False)
     assert np.isfinite(decision.action).all() and decision.plan.isfinite().all()
 
 

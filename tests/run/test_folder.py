@@ -94,8 +94,7 @@ def test_a_dataset_that_has_changed_is_told_from_any_directory(monkeypatch):
         write_log("log.npz", 30)
         call(train, *command)
     write_log("log.npz", 40)
-    with pytest.warns(UserWarning, match="log.npz has changed"):
-        call(train, *command)
+    assert "log.npz has changed" in refusal(*command)
     monkeypatch.chdir("run")
     with pytest.warns(UserWarning, match="log.npz has changed"):
         call(train, "resume=.")
@@ -103,8 +102,10 @@ def test_a_dataset_that_has_changed_is_told_from_any_directory(monkeypatch):
 
 def test_another_env_in_the_same_folder_is_told():
     learn(lambda: gym.make("Pendulum-v1"), "run", "steps=5")
-    with pytest.warns(UserWarning, match=r"began on .*g=10.0.* goes on with .*g=2"):
+    with pytest.raises(ValueError, match=r"began on .*g=10.0.* goes on with .*g=2"):
         learn(lambda: gym.make("Pendulum-v1", g=2), "run", "steps=6")
+    with pytest.warns(UserWarning, match=r"began on .*g=10.0.* goes on with .*g=2"):
+        learn(lambda: gym.make("Pendulum-v1", g=2), "run", "resume=run", "steps=6")
 
 
 class Wandering(toys.Point):

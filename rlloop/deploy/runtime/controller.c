@@ -214,9 +214,9 @@ static float gate(int o, float raw, float reading, float expected, float last, f
     int alike = innovation * KEPT(INNOVATION) > 0 && size > before / 3 && size < 3 * before;
     float agreed = alike && inside(o, reading, ALIVE) ? KEPT(AGREED) + (float)(!repeated || (familiar && !lively)) : 0;
     int believed = valid && !frozen && (close || agreed >= CONFIRMED || (familiar && missed >= MAX_MISSING));
-    int jumped = believed && size > GATE_WIDTHS[o] && (!close || missed);
+    int jumped = believed && size > GATE_WIDTHS[o] && (!close || !alike || missed);
 
-    if (believed) KEPT(SCALE) = jumped ? size / 4 : KEPT(SCALE) + RATE * (size - KEPT(SCALE));
+    if (believed) KEPT(SCALE) = fmaxf(KEPT(SCALE) + RATE * (size - KEPT(SCALE)), jumped ? size / 4 : 0);
     if (!repeated) KEPT(LIVENESS) = KEPT(LIVENESS) * powf(1 - RATE, KEPT(REPEATS) + 1) + RATE;
     KEPT(REPEATS) = repeated ? KEPT(REPEATS) + 1 : 0;
     KEPT(MISSED) = believed ? 0 : fminf(KEPT(MISSED) + 1, MAX_MISSING + AHEAD);
