@@ -91,7 +91,7 @@ def test_a_log_of_the_wrong_tag_gives_a_model_and_no_controller():
 
 def test_after_a_poor_log_a_loop_gathers_what_is_missing():
     with pytest.raises(UserError, match="does not show what OP does to PV"):
-        fit(under_pi(600, Oven((60, 60))), "run", "planner.horizon=10")
+        fit(under_pi(600, Oven((60, 60))), "run")
     with rlloop.online(*SPACES, ["resume=run", "hydra.run.dir=rig"]) as agent:
         heats, actions = live(agent, resting(), 420)
     assert np.abs(actions[:20] - 40).max() < 1 and heats.max() < 85

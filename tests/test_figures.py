@@ -60,12 +60,12 @@ def test_the_last_line_says_when_a_run_is_no_better_than_its_warm_up(capsys):
 
 
 @pytest.mark.filterwarnings("error", "ignore:this model's errors are not measured")
-@pytest.mark.parametrize("stored_run", ["format1", None])
+@pytest.mark.parametrize("stored_run", ["format3", None])
 def test_limits_at_load_time_get_the_margins_of_the_runs_intervals(stored_run):
     run = ROOT / "tests/fixtures" / stored_run if stored_run else learn("Pendulum-v1", "run", "steps=150").run_dir
-    loose, tight = (rlloop.load(run, overrides=["limits.high=[1,1,4]", f"limits.risk={p}"]) for p in (0.05, 0.001))
-    why, margins = loose.decide([-1, 0, 0]), loose._parts.limits.margins(30)
-    assert 0.3 < margins[0, 2] / (why.high - why.forecast)[0, 2] < 3 and (margins.diff(dim=0) >= 0).all()
+    loose, tight = (rlloop.load(run, overrides=["limits.high=[0.9]", f"limits.risk={p}"]) for p in (0.05, 0.001))
+    why, margins = loose.decide([-1, 0, 0][: loose.observation_space.shape[0]]), loose._parts.limits.margins(30)
+    assert 0.3 < margins[0, 0] / (why.high - why.forecast)[0, 0] < 3 and (margins.diff(dim=0) >= 0).all()
     torch.testing.assert_close(tight._parts.limits.margins(30), margins * 3.0902 / 1.6449, rtol=1e-3, atol=0)
 
 

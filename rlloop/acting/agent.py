@@ -95,7 +95,7 @@ class Agent:
 
     def missed(self, carry: Tensor) -> np.ndarray:
         """[B,O]: how many readings in a row have not been believed. Without a gate, [B,0]."""
-        return self.gate.missed(carry).cpu().numpy() if self.gate else np.zeros((len(carry), 0))
+        return self.gate.missed(carry.numpy(force=True)) if self.gate else np.zeros((len(carry), 0))
 
     def believes(self, decision: Decision, after: np.ndarray, ended: np.ndarray) -> np.ndarray:
         """[B]: whether the step from `decision` to after[B,O] was measured at both ends. An end may be a jump."""

@@ -18,6 +18,7 @@ class Region(NamedTuple):
     centre: Tensor  # [B,A], NaN until the actuator's position is known
     reach: float  # the noise's deviation; from 1 on, actions are free
     slack: Tensor | None = None  # [B,K] to each limit, at the episode's start
+    near: bool = False  # whether much of that has gone
 
 
 class Caution:
@@ -37,9 +38,10 @@ class Caution:
         slack = self._slack(z, centre.to(z.device)).cpu()
         known = region.slack is not None and region.slack.shape == slack.shape
         start = slack.where(first, region.slack) if known else slack  # type: ignore[arg-type]
-        near = bool(((slack < 0.6 * start) & (slack > 0)).any())
-        growth = self._growth if trusted or (region.reach < _BLIND and not near) else _CREEP
-        return Region(centre, min(region.reach * growth, 1.0), start)
+        near = (slack < 0.6 * start) | (slack < 0)
+        waits = region.reach >= _BLIND or bool((near & (slack > 0)).any())
+        growth = _CREEP if waits and not trusted else self._growth
+        return Region(centre, min(region.reach * growth, 1.0), start, bool(near.any()))
 
     @staticmethod
     def wander(region: Region, noise: Tensor, choices: bool) -> Tensor:

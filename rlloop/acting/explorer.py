@@ -85,7 +85,9 @@ class Explorer:
             share = phase.noise * (min(self._next_region.reach / habits.noise, 1) if cautious else 1)
             action = self._shaken(now.obs, decision.action, seed, phase.freedom, share)
         action = self._within_rate(action, now)
-        if phase.guarded and not (safe := agent.foresee(now, decision._replace(action=action, watch=None))[1]).all():
+        # Far from the limits, an untrusted model's wide margins would only push the plant about.
+        guarded = phase.guarded and (not cautious or phase.trusted or self._next_region.near)
+        if guarded and not (safe := agent.foresee(now, decision._replace(action=action, watch=None))[1]).all():
             decision = self._planned(now, seed, 0.0, followed, cautious) if wanders else decision
             action = np.where(safe[:, None], action, decision.action)
         return decision._replace(action=action)

@@ -180,6 +180,10 @@ class Run:
         if isinstance(dataset, Table):
             spaces = (self.task.observation_space, self.task.action_space)
             found = {key: dotted(earlier)[key] for key in FOUND} if earlier else identify(config, dataset, *spaces)
+            if saved is None:
+                self._reason = verdict.before_fitting(config, dataset)
+            if self._reason and not earlier:  # nor does it show the dead time, so the steps to come get an env's recipe
+                del found["model.history"], found["planner.horizon"]
         if dataset is not None and config.buffer.capacity == USUAL_CAPACITY:  # the default makes room for the data
             rows = 0 if earlier else dataset.count()
             crowded = rows + max(rows, config.steps) > USUAL_CAPACITY
@@ -219,8 +223,10 @@ class Run:
             self.parts.rehearse(obs, self.config.explore.bonus, wholly=True)
 
     def _reconsider(self) -> None:
-        """Once there are enough rows: an agent that needs memory is built anew, and learns from all of them."""
-        core, buffer = self.core, self.core.recorder.buffer
+        """Before a round of learning. Once there are enough rows, an agent that needs memory is built anew."""
+        core, buffer, learner = self.core, self.core.recorder.buffer, self.core.pupil.schedule.model
+        if self._reason and core.recorder.steps and isinstance(learner, PlantLearner) and core.phase().warming_up:
+            learner.forget_errors()  # a poor log's model starts out wild, and would leave wild margins
         if not self._open or buffer.size < enough_rows(self.config):
             return
         with core.progress.timed("train_seconds"):
@@ -255,7 +261,6 @@ class Run:
 
         if new and isinstance(dataset, Table):
             self._counts, self.parts.sample_time = dataset.counts(), dataset.log.sample_time
-            self._reason = verdict.before_fitting(config, dataset)
         if new:
             reward = agent.reward if config.reward else None
             dataset.fill(buffer, self.task.observation_space, self.task.action_space, reward)

@@ -76,6 +76,11 @@ class PlantLearner(DynamicsLearner):
         self._example.copy_(torch.stack([seen[shown], forecasts[choice][shown]]).where(counted[shown], torch.nan))
         return super().score(source) | {"model/trust": _TRUSTS[choice]}
 
+    def forget_errors(self) -> None:
+        """The next trial alone will then set the margins."""
+        self._squares.zero_()
+        self._counts.zero_()
+
     def held_out(self) -> dict[str, Tensor]:
         """Root mean square errors[H,O] as far ahead as enough forecasts reached, and one beside the truth."""
         counts = self._counts[:, 0]

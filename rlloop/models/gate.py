@@ -4,13 +4,13 @@ A reading far from the model's prediction is missing, and the prediction stands 
 it, it was a real upset. deploy/runtime/controller.c has the same steps.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlloop.models.ranges import LARGEST, Ranges, in_range
+from rlloop.models.ranges import LARGEST, Array, Ranges, in_range
 from rlloop.support.machine import readable
 
 SIGMAS = 8.0  # the gate's half-width, in prediction errors
@@ -59,9 +59,9 @@ class Gate:
         for tensor, array in ((self.widths, widths), (self.bounds, [seen, (low, high), alive]), (self.spans, span)):
             tensor.copy_(torch.tensor(np.array(array).clip(-LARGEST, LARGEST)))
 
-    def missed(self, carry: Tensor) -> Tensor:
+    def missed(self, carry: Array) -> Array:
         """carry[B,C], which ends in the memory -> [B,O]"""
-        return carry[:, -self.size :].view(len(carry), len(Memory._fields), -1)[:, 1]
+        return carry[:, len(self._judged) - self.size : 2 * len(self._judged) - self.size]
 
     def start(self, raw: Tensor) -> tuple[Tensor, Tensor]:
         """An episode's first readings[B,O] -> the estimate[B,O] and the memory[B,*]. Nothing can stand in for them."""
@@ -79,15 +79,12 @@ class Gate:
 
         `reading` is `raw` in the same turn as `expected`, where that wraps. `last` is the last estimate.
         """
+        if readable(raw) and (kept := self._ordinary(memory, raw, reading - expected)) is not None:
+            return reading, None, kept
         old = Memory(*memory.view(len(raw), len(Memory._fields), -1).unbind(1))
         valid = in_range(raw, last, self.ranges.table)
         innovation, repeated = (reading - expected).where(valid, 0), valid & (raw == old.raw)
-        size, drift = innovation.abs(), (old.drift + innovation) * repeated
-        scale, repeats = old.scale.lerp(size, RATE), (old.repeats + 1) * repeated
-        live = old.live.where(repeated, old.live * (1 - RATE) ** (old.repeats + 1) + RATE)
-        if readable(raw) and (valid & (size + drift.abs() + old.missed * LARGEST < self.widths[0])).all():
-            return reading, None, torch.cat([raw, old.missed, old.missed, innovation, scale, repeats, live, drift], 1)
-
+        size, (scale, repeats, live, drift) = innovation.abs(), _running(old, innovation, repeated)
         width = self.widths.gather(0, old.missed.clamp_max(AHEAD - 1).long())
         near = size <= width.maximum(SIGMAS * old.scale) + (expected - last).abs()
         familiar, lively = _inside(reading, self.bounds[1]), old.live > LIVE
@@ -105,6 +102,24 @@ class Gate:
         missed = (old.missed + 1).clamp_max(self.max_missing + AHEAD) * ~believed
         kept = [raw.where(valid, LARGEST), missed, agreed * ~believed, innovation, scale, repeats, live, drift]
         return reading.where(believed, guess), innovation * jumped, torch.cat(kept, 1)
+
+    def _ordinary(self, *tensors: Tensor) -> Tensor | None:
+        """The next memory, if no reading is in any doubt. That is nearly always, and NumPy is quicker to tell."""
+        memory, raw, innovation, width = (x.numpy(force=True) for x in (*tensors, self.widths))
+        old, table = Memory(*memory.reshape(len(raw), len(Memory._fields), -1).swapaxes(0, 1)), self.ranges.array
+        if old.missed.any() or not ((raw >= table[0]) & (raw <= table[1])).all():
+            return None
+        running = _running(old, innovation, raw == old.raw)
+        if not (abs(innovation) + abs(running[-1]) < width[0]).all():
+            return None
+        return torch.from_numpy(np.concatenate([raw, old.missed, old.missed, innovation, *running], 1))
+
+
+def _running(old: Memory, innovation: Any, repeated: Any) -> tuple[Any, Any, Any, Any]:
+    """The next scale, repeats, live and drift, as tensors or as arrays."""
+    changed = old.live * (1 - RATE) ** (old.repeats + 1) + RATE
+    scale, live = old.scale + RATE * (abs(innovation) - old.scale), old.live * repeated + changed * ~repeated
+    return scale, (old.repeats + 1) * repeated, live, (old.drift + innovation) * repeated
 
 
 def _inside(values: Tensor, bounds: Tensor) -> Tensor:
