@@ -66,10 +66,11 @@ class Parts:
         if not model.encoder:  # a code's range says nothing of the readings
             refit(self.config, model, outlook, self.ranges)
         if self.limits and model.inputs.count.any() and not outlook.spreads.any():
-            with torch.no_grad():  # none were measured, so those in the middle of the data must do
-                still = outlook.spreads.new_zeros(1, 1, len(outlook.spreads), self.actions.size)
-                paths = self.agent.imagination.unroll(model.inputs.mean[None], still, None)
-                outlook.spreads.copy_(outlook.forecast(paths).spread[0].nan_to_num(0, 0))
+            spread = torch.randn(32, model.state_size, generator=torch.Generator().manual_seed(0)).to(model.device)
+            with torch.no_grad():  # none were measured, so those of states like the data's must do
+                still = spread.new_zeros(len(spread), 1, len(outlook.spreads), self.actions.size)
+                paths = self.agent.imagination.unroll(model.inputs.mean + spread * model.inputs.std, still, None)
+                outlook.spreads.copy_(outlook.forecast(paths).spread.median(0).values.nan_to_num(0, 0))
 
     def contents(self, offline: bool) -> dict[str, Any]:
         """The part of a checkpoint that a controller needs."""

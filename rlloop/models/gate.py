@@ -20,6 +20,7 @@ RATE = 0.1  # of the running means
 LIVE = 0.6  # a sensor that changes at more than this share of its samples is not expected to stand still
 FROZEN = 3.0  # gates by which such a sensor must have fallen behind the model
 FLOOR = 0.02  # the narrowest half-width, as a share of the data's range
+_FEW = 64  # readings, up to which a loop over floats beats the calls of torch
 _YOUNG = 50  # rows, from which on a model's errors begin to mean something
 
 
@@ -41,8 +42,8 @@ class Gate:
         """Columns that are not judged[O], such as set-points, get the range check alone."""
         self.ranges, self._judged, self.max_missing = ranges, judged, max_missing
         self.size = len(Memory._fields) * len(judged)
-        self.widths = ranges.table.new_full((AHEAD, len(judged)), LARGEST)  # by the count of missing readings
-        self.widths[:] = torch.tensor(np.where(judged, 0.2 * ranges.width, np.inf).clip(max=LARGEST))
+        self._narrowest: list[float] = np.where(judged, 0.2 * ranges.width, np.inf).clip(max=LARGEST).tolist()
+        self.widths = ranges.table.new_tensor([self._narrowest] * AHEAD)  # by the count of missing readings
         # Lows and highs: of the data; of what is near it; and of where an upset can lead.
         self.bounds = ranges.table.new_tensor([[-LARGEST], [LARGEST]]).repeat(3, 1, len(judged))
         self.spans = ranges.table.new_zeros(len(judged))
@@ -58,6 +59,7 @@ class Gate:
         alive = np.where(low > 0, 0.2 * low, -np.inf), np.where(high < 0, 0.2 * high, np.inf)
         for tensor, array in ((self.widths, widths), (self.bounds, [seen, (low, high), alive]), (self.spans, span)):
             tensor.copy_(torch.tensor(np.array(array).clip(-LARGEST, LARGEST)))
+        self._narrowest = self.widths[0].tolist()
 
     def missed(self, carry: Array) -> Array:
         """carry[B,C], which ends in the memory -> [B,O]"""
@@ -79,8 +81,9 @@ class Gate:
 
         `reading` is `raw` in the same turn as `expected`, where that wraps. `last` is the last estimate.
         """
-        if readable(raw) and (kept := self._ordinary(memory, raw, reading - expected)) is not None:
-            return reading, None, kept
+        few = readable(raw) and raw.shape[0] == 1 and raw.shape[1] <= _FEW
+        if few and (ordinary := self._ordinary(memory, raw, reading, expected)) is not None:
+            return reading, None, ordinary
         old = Memory(*memory.view(len(raw), len(Memory._fields), -1).unbind(1))
         valid = in_range(raw, last, self.ranges.table)
         innovation, repeated = (reading - expected).where(valid, 0), valid & (raw == old.raw)
@@ -104,21 +107,22 @@ class Gate:
         return reading.where(believed, guess), innovation * jumped, torch.cat(kept, 1)
 
     def _ordinary(self, *tensors: Tensor) -> Tensor | None:
-        """The next memory, if no reading is in any doubt. That is nearly always, and NumPy is quicker to tell."""
-        memory, raw, innovation, width = (x.numpy(force=True) for x in (*tensors, self.widths))
-        old, table = Memory(*memory.reshape(len(raw), len(Memory._fields), -1).swapaxes(0, 1)), self.ranges.array
-        if old.missed.any() or not ((raw >= table[0]) & (raw <= table[1])).all():
-            return None
-        running = _running(old, innovation, raw == old.raw)
-        if not (abs(innovation) + abs(running[-1]) < width[0]).all():
-            return None
-        return torch.from_numpy(np.concatenate([raw, old.missed, old.missed, innovation, *running], 1))
+        """One env's next memory, if no reading is in any doubt. That is nearly always, and floats are quick to tell."""
+        (memory,), (raws,), (readings,), (expected,) = (x.tolist() for x in tensors)
+        columns = []
+        for i, (low, high, _) in enumerate(self.ranges.array.T.tolist()):
+            old, innovation = Memory(*memory[i :: len(raws)]), readings[i] - expected[i]
+            running = _running(old, innovation, raws[i] == old.raw)
+            if old.missed or not (low <= raws[i] <= high and abs(innovation) + abs(running[-1]) < self._narrowest[i]):
+                return None
+            columns.append((raws[i], 0, 0, innovation, *running))
+        return tensors[0].new_tensor([[x for row in zip(*columns, strict=True) for x in row]])
 
 
 def _running(old: Memory, innovation: Any, repeated: Any) -> tuple[Any, Any, Any, Any]:
-    """The next scale, repeats, live and drift, as tensors or as arrays."""
+    """The next scale, repeats, live and drift, of tensors or of floats."""
     changed = old.live * (1 - RATE) ** (old.repeats + 1) + RATE
-    scale, live = old.scale + RATE * (abs(innovation) - old.scale), old.live * repeated + changed * ~repeated
+    scale, live = old.scale + RATE * (abs(innovation) - old.scale), changed + (old.live - changed) * repeated
     return scale, (old.repeats + 1) * repeated, live, (old.drift + innovation) * repeated
 
 
