@@ -12,6 +12,8 @@ from rlloop.support.errors import UserError
 
 _WORDS = {"true": 1.0, "false": 0.0, "on": 1.0, "off": 0.0, "yes": 1.0, "no": 0.0}
 _GROUPS = "' \N{RIGHT SINGLE QUOTATION MARK}"  # thousands marks that are never decimal marks
+# Full-width characters, and other ways to write a minus.
+_PLAIN = {0xFEE0 + code: code for code in range(0x21, 0x7F)} | dict.fromkeys((0x2212, 0x2013), 0x2D)
 _QUANTITY = re.compile(
     rf"(?P<sign>[-+(]?) ?(?P<currency>[$€£]?) ?(?P<late>-?)"
     rf"(?P<digits>\d{{1,3}}(?:[{_GROUPS}]\d{{3}})+(?:[.,]\d*)?|[.,]?\d[\d.,]*)(?P<power>[eE][-+]?\d+)?"
@@ -52,7 +54,7 @@ def is_number(cell: str) -> bool:
 
 def _tidy(cell: str) -> str:
     """Less a spreadsheet's ways of marking a cell as text."""
-    text = " ".join(cell.split()).replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-").removeprefix("'")
+    text = " ".join(cell.split()).translate(_PLAIN).removeprefix("'")
     return text[2:-1] if text.startswith('="') else text
 
 

@@ -89,6 +89,7 @@ def parquet():
         lambda: write(title="Exported by the historian\n" * 102),
         lambda: write([[*row[:3], "AUTO" + "\r" * (i % 2)] for i, row in enumerate(rows())]),
         lambda: write([*rows()[:30], *rows()[5:], *rows()[10:]]),
+        lambda: write([[a, "".join(chr(ord(x) + 0xFEE0) for x in b), c, d] for a, b, c, d in rows()], encoding="utf-8"),
         workbook,
         parquet,
     ],
