@@ -1,6 +1,7 @@
 """No default harms a plant."""
 
 import json
+import warnings
 from pathlib import Path
 
 import gymnasium as gym
@@ -126,3 +127,11 @@ def test_a_resume_sends_old_actions_only_while_the_env_repeats(homed, replayed):
     with pytest.warns(UserWarning, match="did not replay exactly"):
         call(train, "resume=run", "steps=16")
     assert len(Rig.sent) == replayed + 1 and stored("run")["truncated"][14]
+
+
+def test_a_poor_logs_model_does_not_act_for_a_reward_given_later():
+    with warnings.catch_warnings(action="ignore"):
+        fit(under_pi(600, Oven((60, 60))), "run", "signals.setpoints=[]")
+    assert json.loads(Path("run/fit.json").read_text())["verdict"] == "ready"
+    with pytest.raises(UserError, match="does not show what OP does"):
+        rlloop.load("run", overrides=["reward=toys.near_corner"]).act([60])

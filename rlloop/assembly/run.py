@@ -23,7 +23,7 @@ from rlloop.assembly.origin import Origin
 from rlloop.assembly.parts import UNTRAINED, Parts
 from rlloop.assembly.plants import FOUND, identify, report_fit
 from rlloop.assembly.pupil import make_pupil
-from rlloop.assembly.sizes import USUAL_CAPACITY, make_buffer
+from rlloop.assembly.sizes import make_buffer, room_for
 from rlloop.assembly.task import Task
 from rlloop.assembly.values import settle
 from rlloop.core import Core, Progress
@@ -45,7 +45,6 @@ from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
 
 Saved = dict[str, Any] | None  # a checkpoint's contents
-_MOST_ROWS = 10_000_000  # of a dataset that is taken in with the default capacity
 
 
 def dataset_of(config: Config) -> Dataset | None:
@@ -61,7 +60,7 @@ class Run:
         self._sizes, opening = Sizes.of(task.observation_space, task.action_space), Progress()
         self._found: dict[str, Any] = training.get("found", {})
         self._counts: dict[str, Any] = training.get("table", {})
-        self._reason: str | None = training.get("reason")  # why its log was refused
+        self._reason: str | None = training.get("reason")  # why its log cannot give a controller
         self._logged: int = training.get("logged", 0)  # the rows that the log gave
         self._written: Config | None = None
         self._by_name = config.resume is not None  # whether the settings are the run's own, but for those named
@@ -144,8 +143,8 @@ class Run:
     def report_fit(self) -> None:
         parts, learner = self.parts, self.core.pupil.schedule.model
         if self._counts and isinstance(parts.model, Plant) and isinstance(learner, PlantLearner):
-            facts = self._counts | {"sample_time": parts.sample_time, "reason": self._reason}
-            facts["verdict"] = "refused" if self._reason else "ready"
+            facts = self._counts | {"sample_time": parts.sample_time, "reason": self._doubt(self.config)}
+            facts["verdict"] = "refused" if facts["reason"] else "ready"
             report_fit(self.path, self.config, parts.model, learner, parts.actions, facts)
 
     def summary(self) -> dict[str, Any]:
@@ -182,13 +181,9 @@ class Run:
             found = {key: dotted(earlier)[key] for key in FOUND} if earlier else identify(config, dataset, *spaces)
             if saved is None:
                 self._reason = verdict.before_fitting(config, dataset)
-            if self._reason and not earlier:  # nor does it show the dead time, so the steps to come get an env's recipe
+            if self._doubt(config) and not earlier:  # nor does it show the dead time, so new steps get an env's recipe
                 del found["model.history"], found["planner.horizon"]
-        if dataset is not None and config.buffer.capacity == USUAL_CAPACITY:  # the default makes room for the data
-            rows = 0 if earlier else dataset.count()
-            crowded = rows + max(rows, config.steps) > USUAL_CAPACITY
-            room = earlier["buffer"]["capacity"] if earlier else USUAL_CAPACITY + rows * crowded
-            found = found | {"buffer.capacity": max(room, USUAL_CAPACITY) if rows <= _MOST_ROWS else USUAL_CAPACITY}
+        found = found | (room_for(dataset, config, earlier) if dataset else {})
         config = settle(config, self._sizes, earlier, found)
         if earlier is not None and (differences := fixed_differences(earlier, config.plain(), self._by_name)):
             raise UserError(
@@ -201,9 +196,12 @@ class Run:
         return config
 
     def _left_open(self, config: Config) -> list[str]:
-        return sorted(key for key in config.auto if key in PLAIN and not under(key, MAY_CHANGE)) * awaits_rows(
-            config, self._sizes
-        )
+        keys = sorted(key for key in config.auto if key in PLAIN and not under(key, MAY_CHANGE))
+        return keys * awaits_rows(config, self._sizes)
+
+    def _doubt(self, config: Config) -> str | None:
+        """A model alone is never refused. Its reason counts once it is given a reward to act for."""
+        return None if config.model_only else self._reason
 
     def _build(self, config: Config) -> Parts:
         batch = max(config.num_envs, min(config.eval.episodes, AT_ONCE))
@@ -291,6 +289,8 @@ class Run:
             self.collector.replay(training["collector"], self.config.checkpoint.replay)
         elif task.online:
             core.recorder.abandon(0)
+            if not training.get("online"):  # an env's last action says nothing of where this actuator stands
+                core.pupil.explorer.last = core.pupil.explorer.last.forgetting(np.ones(1, bool))
 
     def _log(self, step: int, metrics: dict[str, float]) -> None:
         self._logs.write(step, metrics)

@@ -1,10 +1,12 @@
 """What follows from a run's size: its device, and a refusal of more memory than there is."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 
 from rlloop.data.buffer import ReplayBuffer
+from rlloop.data.datasets import Dataset
 from rlloop.data.frames import MAX_ROWS, FrameBuffer, Frames
 from rlloop.envs.columns import Columns
 from rlloop.settings.config import Config
@@ -12,6 +14,7 @@ from rlloop.support.errors import UserError
 from rlloop.support.machine import check_memory, find_device
 
 USUAL_CAPACITY = 1_000_000
+_MOST_ROWS = 10_000_000  # of a dataset that the default grows for
 _OVERHEAD = 150  # Python's, in bytes for each frame
 _WORTH_A_GPU = 2e7  # multiplications in one imagined step; fewer take a core less time than their launches would
 
@@ -58,6 +61,17 @@ def check_agent(config: Config, observed: int, action_size: int, batch: int, dev
 
 def round_size(config: Config) -> int:
     return min(config.learn.every, config.buffer.capacity)
+
+
+def room_for(dataset: Dataset, config: Config, earlier: dict[str, Any] | None) -> dict[str, int]:
+    """The default capacity grows to hold the data and the steps to come. A run under way keeps its `earlier` one."""
+    if config.buffer.capacity != USUAL_CAPACITY:
+        return {}
+    if earlier:
+        return {"buffer.capacity": max(earlier["buffer"]["capacity"], USUAL_CAPACITY)}
+    rows = dataset.count()
+    crowded = rows + max(rows, config.steps) > USUAL_CAPACITY
+    return {"buffer.capacity": USUAL_CAPACITY + rows} if crowded and rows <= _MOST_ROWS else {}
 
 
 def make_buffer(config: Config, columns: Columns, width: int, rows: int) -> ReplayBuffer:

@@ -43,7 +43,7 @@ def train(
             loop = Loop(run.core, run.collector, evaluate, run.save, signals, *every, task.spare is None, callback)
             loop.run(config.steps)
         run.report_fit()
-        if not config.steps and run.parts.refusal:
+        if not (config.steps or config.model_only) and run.parts.refusal:
             raise UserError(f"{run.parts.refusal}. The model is in {path}, for imagine and for more steps")
         return run.parts, run.summary()
 

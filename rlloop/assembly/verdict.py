@@ -14,13 +14,13 @@ from rlloop.settings.config import Config
 
 def before_fitting(config: Config, table: Table) -> str | None:
     """Why the log cannot give a controller, if it cannot."""
-    return None if config.model_only else shortcoming(table.log, config.signals, _tracked(config))
+    return shortcoming(table.log, config.signals, _tracked(config))
 
 
 def after_fitting(config: Config, learner: PlantLearner) -> str | None:
     """The outputs with set-points must each be forecast better than by no change; without any, one output must."""
     held_out, count = learner.held_out(), _tracked(config) or len(config.signals.outputs)
-    if config.model_only or not len(held_out["model"]):
+    if not len(held_out["model"]):
         return None
     poor = (held_out["model"] >= SCARCELY * held_out["no_change"]).all(0)[:count].tolist()
     if not (any(poor) if _tracked(config) else all(poor)):

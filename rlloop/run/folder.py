@@ -64,7 +64,10 @@ def keep_edits(folder: Path, config: dict[str, Any] | None, summary_keys: Iterab
 
     def own_config(text: str) -> bool:
         written = yaml.safe_load(text)
-        return _as_yaml(written) == text and config in (None, upgrade_config(written))
+        # What an older format's file lacks may have been filled in from its checkpoint.
+        whole = dotted(config or {}) | dotted(written)
+        same = whole == dotted(config or {}) and whole.keys() == dotted(upgrade_config(written)).keys()
+        return _as_yaml(written) == text and (same or config is None)
 
     def own_summary(text: str) -> bool:
         return _as_json(json.loads(text)) == text and json.loads(text).keys() <= set(summary_keys)

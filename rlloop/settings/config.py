@@ -212,7 +212,7 @@ class Config:
     @property
     def is_guarded(self) -> bool:
         """Whether it may drive equipment, and so must not act on an untrained model."""
-        return self.has_signals or self.limits.on_state or self.limits.move is not None
+        return self.has_signals or self.from_table or self.limits.on_state or self.limits.move is not None
 
     @property
     def model_only(self) -> bool:
