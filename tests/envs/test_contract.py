@@ -1,5 +1,6 @@
 """Any legal env works, and one that breaks Gymnasium's contract is told so."""
 
+import inspect
 import tempfile
 from enum import IntEnum, StrEnum
 
@@ -28,6 +29,7 @@ class Port(IntEnum):
 LINE = spaces.Box(-9, 9, (1,))
 SHAPES = st.lists(st.integers(1, 3), max_size=2).map(tuple)
 STARTS = st.sampled_from([0, -3, 7, 10**8 + 1])
+TYPED = "dtype" in inspect.signature(spaces.Discrete).parameters  # not in older Gymnasiums
 INTEGERS = st.sampled_from([np.int32, np.int64])
 LEAVES = st.one_of(
     st.builds(
@@ -38,7 +40,10 @@ LEAVES = st.one_of(
         st.sampled_from([np.float16, np.float32, np.float64, np.uint8, np.int32]),
     ),
     st.builds(
-        lambda n, start, dtype: spaces.Discrete(n, start=start, dtype=dtype), st.integers(1, 4), STARTS, INTEGERS
+        lambda n, start, dtype: spaces.Discrete(n, start=start, **{"dtype": dtype} if TYPED else {}),
+        st.integers(1, 4),
+        STARTS,
+        INTEGERS,
     ),
     st.builds(
         lambda shape, start, dtype: spaces.MultiDiscrete(
