@@ -21,6 +21,7 @@ _JUMP = 12  # median absolute deviations, which is 8 standard ones
 _BRIEF = 10  # rows: a spike has at most this many, and a frozen stretch at least
 _SIGNIFICANT = 25  # twice the log of a likelihood ratio
 _LAGS = 128
+_CODES = (999, 999.25, 9999, 99999, 999999, 32767, 32768, 65535)
 
 
 def screen(table: np.ndarray, joined: np.ndarray, signals: Signals) -> np.ndarray:
@@ -79,6 +80,12 @@ def detached(values: np.ndarray, spans: float) -> np.ndarray:
         if grown == body:
             return (values < levels[body[0]]) | (values > levels[body[1]])
         body = grown
+
+
+def error_codes(rewards: np.ndarray) -> np.ndarray:
+    """[N]. A rare bonus or penalty is detached too, so only the codes that loggers write count."""
+    codes = np.isin(np.abs(rewards), _CODES) | (np.abs(rewards) >= 1e20)
+    return codes & detached(rewards, 3) if codes.any() else codes
 
 
 def _held(columns: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from rlloop.data.buffer import ReplayBuffer
-from rlloop.data.outliers import detached
+from rlloop.data.outliers import detached, error_codes
 from rlloop.data.regression import actions_are_late, thinned
 from rlloop.support.errors import UserError
 
@@ -39,7 +39,8 @@ def screen(buffer: ReplayBuffer, declared: np.ndarray, numbers: np.ndarray) -> l
 
 def _sentinels(buffer: ReplayBuffer, declared: np.ndarray) -> np.ndarray:
     """[N]. A value within finite bounds, or a common one, belongs to the env."""
-    found = np.zeros(buffer.size, bool)
+    rewards, dones = (x[: buffer.size, 0].cpu().numpy() for x in (buffer.rewards, buffer.dones))
+    found = error_codes(rewards) & (dones == 0)
     before, after = (x[: buffer.size].cpu().numpy() for x in (buffer.states, buffer.next_states))
     ends = np.array([before.min(0), before.max(0), after.min(0), after.max(0)])
     for i, sample in enumerate(np.vstack([thinned(before, 2000), ends]).astype(float).T):

@@ -16,7 +16,7 @@ from rlloop.data.changes import resampled
 from rlloop.data.checks import Checks
 from rlloop.data.columns import SUFFIXES, read_columns
 from rlloop.data.datasets import Dataset, Reward, check_room, digest_of
-from rlloop.data.outliers import CAUSES, UNREAD, screen
+from rlloop.data.outliers import CAUSES, OUT_OF_RANGE, UNREAD, error_codes, screen
 from rlloop.data.regression import actions_are_late, runs
 from rlloop.data.signals import Signals
 from rlloop.support.errors import UserError
@@ -104,6 +104,8 @@ class Table(Dataset):
             raise UserError(f"most steps of {clock} are not near one length: export it at a fixed sample time")
         causes = np.isnan(table) * np.uint8(UNREAD)
         causes[:, :width] = screen(table[:, :width], joined, signals)
+        if signals.reward:
+            causes[error_codes(table[:, width]) & ~ends, width] = OUT_OF_RANGE
         measured = ~causes.any(1) & np.isfinite(rows.times)
         if (count := (joined & measured[:-1] & measured[1:]).sum()) < max(_FEWEST, joined.sum() / 10):
             worst = int((causes > 0).sum(0).argmax())

@@ -176,10 +176,12 @@ def test_actions_that_are_a_row_late_are_refused():
 def test_a_sentinel_in_an_array_is_left_out_and_named():
     log = pushed()
     log["observations"][100:103, 1] = -9999
+    log["rewards"] = log["observations"][:, 0].copy()
+    log["rewards"][[300, 598]] = 1000, -9999  # a bonus, and an error code
     np.savez("log.npz", **log)
-    with pytest.warns(UserWarning, match="4 row.* left out: row 99, 100, 101, 102. They hold a value far"):
+    with pytest.warns(UserWarning, match="5 row.* left out: row 99, 100, 101, 102, 598. They hold a value far"):
         buffer = imported("log.npz", 600)
-    assert [len(episode.actions) for episode in buffer.episodes()] == [99, 496]
+    assert [len(episode.actions) for episode in buffer.episodes()] == [99, 495]
     assert next(buffer.episodes()).truncated and buffer.states.min() > -9
 
 

@@ -185,6 +185,12 @@ def test_what_cannot_be_read_is_named(saved, words):
         seen(saved())
 
 
+def test_an_error_code_is_no_reward_and_a_bonus_is():
+    body = [[*row, {10: "-9999", 20: "1000"}.get(i, str(i % 5))] for i, row in enumerate(rows())]
+    log = table(write(body, header=[*HEADER, "pay"]), reward="pay").log
+    assert (log.rewards.min(), log.rewards.max(), log.left_out[0]["rows"]) == (0, 1000, [11, 11])
+
+
 def test_the_limit_on_rows(monkeypatch):
     monkeypatch.setattr(columns, "MAX_ROWS", 39)
     with pytest.raises(UserError, match="over 39 rows"):
