@@ -29,6 +29,7 @@ class Progress:
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
     compile_seconds: float = 0.0
+    excited: float = 0.0  # steps that explored; infinite once another controller's have shown as much
     eval_length: float | None = None
     eval_success: float | None = None
     warmup_returns: list[float] = field(default_factory=list)  # of the episodes that ended in the warm-up
@@ -58,6 +59,7 @@ class Pupil:
     patient: bool  # whether the warm-up lasts until there is something to plan for
     proven: bool = False  # whether a dataset has shown what the actions do, so that there is no warm-up
     doubted: int = 0  # rows of a log that did not; they count for nothing, and the model must earn trust after them
+    wary: bool = False  # whether steps under feedback alone may not end the warm-up
     relative_error: float = 1.0  # the model's held-out error, over that of predicting no change
 
     @property
@@ -84,6 +86,10 @@ class Core:
     _planning: list[Metrics] = field(default_factory=list)
     _warming_up: bool = False
 
+    @property
+    def lacks_excitation(self) -> bool:
+        return self.pupil.wary and self.progress.excited < self.pupil.warmup / 2
+
     def phase(self) -> Phase:
         pupil, schedule = self.pupil, self.pupil.schedule
         wanted = pupil.warmup * (_LONGEST_WARMUP if self.recorder.finished < pupil.warmup_episodes else 1)
@@ -91,10 +97,11 @@ class Core:
         # With every step so far worth the same, a search around the prior would only idle.
         aimless = pupil.patient and value is not None and bool(value.low == value.high)
         short = schedule.source.added - pupil.doubted < wanted or (pupil.doubted and not pupil.trusted)
+        short = short or self.lacks_excitation
         warming_up = bool(short and not pupil.proven) or not schedule.rounds or aimless or idle
         ready = schedule.rounds >= max(schedule.offline_rounds, 1)
         if pupil.doubted or pupil.explorer.agent.guarded:
-            ready &= not warming_up or (pupil.trusted and not pupil.doubted)
+            ready &= not warming_up or (pupil.trusted and not (pupil.doubted or self.lacks_excitation))
         guarded = pupil.explorer.habits.has_limits and schedule.rounds > 0
         return Phase(warming_up, guarded, idle, self._freedom(), pupil.trusted, ready, pupil.proven)
 

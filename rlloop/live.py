@@ -21,6 +21,7 @@ class Online(Controller):
     _learns = True
     _continues: bool  # whether the next row follows the last
     _decided: bool  # whether the model has followed this step already
+    _explores = False  # whether the last decision did
 
     def __init__(self, learning: Inline, files: ExitStack) -> None:
         self._learning, self._files, self._run = learning, files, learning.run
@@ -67,6 +68,7 @@ class Online(Controller):
         self._refresh()
         continues, self._continues, decided, self._decided = self._continues, False, self._decided, False
         applied = self._reader.actions([action], "the actions", allowed=True)
+        explored = decided and self._explores and np.allclose(applied, self._actor.explorer.last.action, 1e-4, 0)
         if decided:  # whatever else is refused, the actuator has moved
             self._stand_at(applied)
         seen = self._reader.sensed(obs, self._last_reading)
@@ -85,6 +87,7 @@ class Online(Controller):
             step = Step(seen[0], applied[0], paid, after[0], bool(terminated), bool(truncated))
             step = Step(*self._run.journal.append(step, continues))
             self.steps, self._continues = self.steps + 1, True
+            self._run.core.progress.excited += explored
             self._learning.take(step, continues)
         if terminated or truncated:
             self._begin_episode()
@@ -130,6 +133,7 @@ class Online(Controller):
         return self._actor.explorer.situation(obs, np.array([self._decisions == 0]), forget=False)
 
     def _choose(self, now: Situation, followed: bool, explore: bool) -> Decision:
+        self._explores = explore
         return self._run.core.choose(self._actor.explorer, now, self._actor.phase, followed, explore)
 
     def _commit(self, now: Situation, decision: Decision) -> None:

@@ -60,6 +60,7 @@ class Loop:
             explorer.agent.verify(now, decision, strict=False)
             ended = collector.step(decision.action, partial(explorer.agent.believes, decision))
         explorer.commit(now, decision)
+        core.progress.excited += len(now.obs)
         core.conclude(ended)
 
     def _close_step(self, steps: int) -> None:

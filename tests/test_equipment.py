@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from itertools import pairwise
 from pathlib import Path
 
 import gymnasium as gym
@@ -135,3 +136,16 @@ def test_a_poor_logs_model_does_not_act_for_a_reward_given_later():
     assert json.loads(Path("run/fit.json").read_text())["verdict"] == "ready"
     with pytest.raises(UserError, match="does not show what OP does"):
         rlloop.load("run", overrides=["reward=toys.near_corner"]).act([60])
+
+
+@pytest.mark.parametrize("targets", [(60, 60), (50, 90)])
+def test_in_another_controllers_shadow_only_telling_steps_end_the_warm_up(targets):
+    rows = under_pi(301, Oven(targets))
+    with rlloop.online(*SPACES, [*RIG, "model.updates=0.2"]) as agent:
+        for row, after in pairwise(rows):
+            agent.record(row[1:3], row[3:], -abs(after[1] - row[2]), after[1:3])
+            agent.update()
+    if targets[0] < targets[1]:
+        assert rlloop.load("rig").act([60, 80], [40]) > 45
+    else:
+        assert "do not show what the actions do" in refusal("run=rig", "out=c", "format=c", module=deploy)

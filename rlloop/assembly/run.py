@@ -1,5 +1,6 @@
 """One run's folder, buffer and agent, new or continued. The training command and a user's own loop both drive it."""
 
+import math
 import time
 import warnings
 from contextlib import ExitStack, closing
@@ -132,6 +133,8 @@ class Run:
         """Why the agent must not act without exploring, if it must not."""
         if self.core.phase().ready or not self.config.is_guarded:
             return None
+        if not self._reason and self.core.lacks_excitation and self.core.recorder.buffer.size >= self.core.pupil.warmup:
+            return "the recorded steps do not show what the actions do: change the set-points, or let the agent explore"
         return f"dataset={','.join(self.config.sources)}: {self._reason}" if self._reason else UNTRAINED
 
     def take(self, step: Step, continues: bool) -> None:
@@ -244,6 +247,9 @@ class Run:
             self._reason = self._reason or verdict.after_fitting(self.config, schedule.model)
             if self._reason and outlook:  # under feedback, a good forecast may only have learned the controller
                 outlook.relative_error.fill_(1)
+        model, buffer = self.parts.model, self.core.recorder.buffer
+        if self.core.lacks_excitation and isinstance(model, Plant) and verdict.shows_effects(buffer, model.layout):
+            self.core.progress.excited = math.inf
         self.parts.refresh()
         self._assess()
 
@@ -253,6 +259,7 @@ class Run:
         # A short dataset is followed by a warm-up only where that can do no harm.
         may_harm = config.is_guarded or self.task.online
         pupil.proven = bool(config.dataset) and may_harm and not self._reason
+        pupil.wary = config.has_signals and not pupil.proven
 
     def _take_in(self, dataset: Dataset, new: bool, coming: int) -> None:
         config, buffer, agent = self.config, self.core.recorder.buffer, self.parts.agent
@@ -279,7 +286,7 @@ class Run:
         restore_buffer(core.recorder.buffer, training["buffer"], self.journal)
         core.pupil.explorer.load_state_dict(training["explorer"])
         core.pupil.schedule.load_state_dict(training["learning"], NEWER if saved["version"] < 4 else ())
-        core.progress = Progress(**training["progress"])
+        core.progress = Progress(**{"excited": math.inf} | training["progress"])  # formats before 5 did not count
         if training["collector"]:
             core.recorder.load_state_dict(training["collector"])
         for step, continues in self.journal.later() if training.get("online") else ():

@@ -4,12 +4,16 @@ import numpy as np
 import torch
 
 from rlloop.assembly.parts import Parts
+from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.excitation import shortcoming
-from rlloop.data.tables import Table
+from rlloop.data.signals import Signals
+from rlloop.data.tables import Log, Table
 from rlloop.learners.plant import PlantLearner
-from rlloop.models.plant import Plant
+from rlloop.models.plant import Layout, Plant
 from rlloop.results.fit import SCARCELY
 from rlloop.settings.config import Config
+
+_ROWS = 5000
 
 
 def before_fitting(config: Config, table: Table) -> str | None:
@@ -27,6 +31,22 @@ def after_fitting(config: Config, learner: PlantLearner) -> str | None:
         return None
     names = ", ".join(np.compress(poor, config.signals.observed[:count]))
     return f"the model forecasts {names} no better than predicting no change: check the tags, or log larger moves"
+
+
+def shows_effects(buffer: ReplayBuffer, layout: Layout) -> bool:
+    """Whether a loop's newest rows would pass as a log."""
+    rows, columns = buffer._newest(_ROWS), [*layout.outputs, *layout.setpoints, *layout.disturbances]
+    obs, actions, after = (x[rows].cpu().double().numpy() for x in (buffer.states, buffer.actions, buffer.next_states))
+    places, joined = np.arange(len(obs)), np.append(False, (after[:-1] == obs[1:]).all(1))
+    if joined.sum() < 20 or not np.ptp(actions, axis=0).all():
+        return False
+    ages, every = places - np.maximum.accumulate(places * ~joined), np.ones(len(obs), bool)
+    log = Log(obs[:, columns], actions, 0 * places, ~every, ages, every, places, len(obs), None, [])
+    roles = (layout.outputs, layout.setpoints, layout.disturbances, range(-actions.shape[1], 0))
+    outputs, setpoints, disturbances, names = (list[int | str](role) for role in roles)
+    periods = {str(i): period for i, period in enumerate(layout.periods) if period}
+    signals = Signals(outputs, setpoints, disturbances, names, None, None, None, None, periods=periods)
+    return shortcoming(log, signals, 0) is None
 
 
 def relative_error(parts: Parts) -> float:
