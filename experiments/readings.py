@@ -1,9 +1,10 @@
-"""What the checks on readings cost on clean data: python -m experiments.readings
+"""The checks on readings: python -m experiments.readings CASE [CASE ...]
 
-Each controller plays the same episodes with the checks and without, taking turns at each decision. It wants an idle
-machine.
+In `clean`, each controller plays the same episodes with the checks and without, taking turns at each decision; it wants
+an idle machine. `faults` learns the oven from logs with one fault each.
 """
 
+import argparse
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,7 +42,7 @@ def compared(run: Path, make: type) -> dict[str, Any]:
     return row | {"ms": checked, "ms_unchecked": unchecked, "ratio": checked / unchecked}
 
 
-def plants(root: Path) -> Iterator[dict[str, Any]]:
+def clean(root: Path) -> Iterator[dict[str, Any]]:
     write_log(root / "Heater.csv", Heater(length=DAY), heater_pi, "PV,SP,OP", 2)
     np.savetxt(root / "Oven.csv", under_pi(), "%.2f", ",", header="time,PV,SP,OP", comments="")
     for plant in (Heater, Oven):
@@ -52,6 +53,31 @@ def plants(root: Path) -> Iterator[dict[str, Any]]:
             yield {"plant": name, "seed": seed} | compared(run, plant)
 
 
+def faults(root: Path) -> Iterator[dict[str, Any]]:
+    logs = {name: under_pi() for name in ("none", "spike", "action", "frozen")}
+    logs["spike"][300, 1], logs["action"][300, 3], logs["frozen"][300:500, 1] = 850, -9999, logs["none"][300, 1]
+    for name, rows in logs.items():
+        np.savetxt(root / f"{name}.csv", rows, "%.2f", ",", header="time,PV,SP,OP", comments="")
+        row: dict[str, Any] = {"fault": name}
+        for bounds, given in (("log's range", "steps=0 device=cpu"), ("0 to 100", BOUNDS)):
+            settings = f"dataset={root}/{name}.csv {given} {ROLES} hydra.run.dir={root}/{name}{len(row)}"
+            controller, oven, errors = rlloop.learn(None, settings.split()), Oven(), []
+            obs = oven.reset(seed=1000)[0]
+            for target in np.repeat([70, 55, 80], 40):
+                obs = oven.step(controller.act([obs[0], target], oven.pipe[-1:]))[0]
+                errors.append(abs(oven.heat - target))
+            row[bounds] = float(np.mean(errors))
+        yield row
+
+
+def main() -> None:
+    cases = {"clean": clean, "faults": faults}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", choices=cases)
+    for case in parser.parse_args().cases:
+        with scratch() as root:
+            save(f"readings_{case}", [shown(row) for row in cases[case](root)])
+
+
 if __name__ == "__main__":
-    with scratch() as folder:
-        save("readings", [shown(row) for row in plants(folder)])
+    main()
