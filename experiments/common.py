@@ -1,5 +1,6 @@
 """What the benchmarks share: result files, training runs, interleaved timing, and the peers' process."""
 
+import argparse
 import json
 import platform
 import subprocess
@@ -56,6 +57,15 @@ def _short(node: Any) -> Any:
 def scratch() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as path:
         yield Path(path)
+
+
+def run_cases(name: str, description: str | None, *cases: Callable[[Path], Iterator[dict[str, Any]]]) -> None:
+    """Runs those that the command line names, each in a scratch folder, and saves their rows."""
+    parser, known = argparse.ArgumentParser(description=description), {case.__name__: case for case in cases}
+    parser.add_argument("cases", nargs="+", choices=known)
+    for case in parser.parse_args().cases:
+        with scratch() as root:
+            save(f"{name}_{case}", [shown(row) for row in known[case](root)])
 
 
 def train(overrides: str, path: Path) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 `kills` sends it SIGKILL, `trust` checks the intervals and the surprise, and `timing` wants an idle machine.
 """
 
-import argparse
 import random
 import subprocess
 import sys
@@ -17,7 +16,7 @@ import gymnasium as gym
 import numpy as np
 
 import rlloop
-from experiments.common import HERE, save, scratch, shown
+from experiments.common import HERE, run_cases
 from experiments.heater import LIMIT, Heater
 from experiments.plants import LIVE
 from rlloop.data.storage import stored_buffer
@@ -140,14 +139,5 @@ def latencies(controller: rlloop.Controller, env: gym.Env) -> list[float]:
     return times
 
 
-def main() -> None:
-    cases = {"kills": kills, "trust": trust, "timing": timing}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="+", choices=cases)
-    for case in parser.parse_args().cases:
-        with scratch() as root:
-            save(f"live_{case}", [shown(row) for row in cases[case](root)])
-
-
 if __name__ == "__main__":
-    main()
+    run_cases("live", __doc__, kills, trust, timing)

@@ -4,7 +4,6 @@ In `clean`, each controller plays the same episodes with the checks and without,
 an idle machine. `faults` learns the oven from logs with one fault each.
 """
 
-import argparse
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import rlloop
-from experiments.common import save, scratch, shown
+from experiments.common import run_cases
 from experiments.heater import Heater
 from experiments.oven import Oven, under_pi
 from experiments.plants import BOUNDS, DAY, SEEDS, heater_pi, write_log
@@ -70,14 +69,5 @@ def faults(root: Path) -> Iterator[dict[str, Any]]:
         yield row
 
 
-def main() -> None:
-    cases = {"clean": clean, "faults": faults}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="+", choices=cases)
-    for case in parser.parse_args().cases:
-        with scratch() as root:
-            save(f"readings_{case}", [shown(row) for row in cases[case](root)])
-
-
 if __name__ == "__main__":
-    main()
+    run_cases("readings", __doc__, clean, faults)
