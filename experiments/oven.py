@@ -3,8 +3,6 @@
 import gymnasium as gym
 import numpy as np
 
-LIMIT = 85
-
 
 class Oven(gym.Env):
     """The observation is the reading and the set-point, which is drawn from `targets` every 40 samples."""
@@ -25,7 +23,7 @@ class Oven(gym.Env):
         self.steps += 1
         move = abs(self.pipe[-1] - self.pipe[-2])
         cost = abs(self.heat - self.target) + 0.1 * move
-        return self._read(), -cost, False, False, {"move": move, "violation": self.heat > LIMIT}
+        return self._read(), -cost, False, False, {}
 
     def _read(self) -> np.ndarray:
         if self.steps % 40 == 0:

@@ -67,22 +67,20 @@ def online(
         raise UserError("online takes two Gymnasium spaces, for the observations and for the actions")
     given = listed(overrides)
     tree, path = compose(_with_defaults(given, ["env=gym"]))
-    with ExitStack() as stack:
-        copies = tree["resume"] is not None and "hydra.run.dir" in map(key_of, given)
-        with ExitStack() as undo:
-            if copies and not (path / checkpoint.NAME).exists():
-                copy_run(resolve(tree, given, path)[1], path)
-                undo.callback(shutil.rmtree, path, ignore_errors=True)
-                undo.callback(stack.close)
-            if (path / checkpoint.NAME).exists():
-                tree["resume"] = str(path)
-            tree, path = resolve(tree, given, path)
-            config = parse_config(tree)
-            with computing(config.threads):
-                run = open_run(config, path, (observation_space, action_space), stack)
-                agent = Online((Beside if background else Inline)(run), stack.pop_all())
-            undo.pop_all()
-        return agent
+    copies = tree["resume"] is not None and "hydra.run.dir" in map(key_of, given)
+    with ExitStack() as undo:
+        if copies and not (path / checkpoint.NAME).exists():
+            copy_run(resolve(tree, given, path)[1], path)
+            undo.callback(shutil.rmtree, path, ignore_errors=True)
+        if (path / checkpoint.NAME).exists():
+            tree["resume"] = str(path)
+        tree, path = resolve(tree, given, path)
+        config = parse_config(tree)
+        with computing(config.threads), ExitStack() as stack:
+            run = open_run(config, path, (observation_space, action_space), stack)
+            agent = Online((Beside if background else Inline)(run), stack.pop_all())
+        undo.pop_all()
+    return agent
 
 
 def load(path: str | Path, device: str = "cpu", overrides: Overrides = (), trust: bool = False) -> Controller:

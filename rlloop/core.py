@@ -90,6 +90,11 @@ class Core:
     def lacks_excitation(self) -> bool:
         return self.pupil.wary and self.progress.excited < self.pupil.warmup / 2
 
+    @property
+    def may_act(self) -> bool:
+        """Whether the agent may act without exploring, as it does in an evaluation."""
+        return not self.pupil.explorer.agent.guarded or self.phase().ready
+
     def phase(self) -> Phase:
         pupil, schedule = self.pupil, self.pupil.schedule
         wanted = pupil.warmup * (_LONGEST_WARMUP if self.recorder.finished < pupil.warmup_episodes else 1)

@@ -66,7 +66,7 @@ class Loop:
     def _close_step(self, steps: int) -> None:
         progress, shared = self.core.progress, self.collector if self.shares_env else None
         due = self.step >= steps or (progress.eval_due and (shared is None or shared.between_episodes))
-        if self.evaluate and due and progress.eval_step != self.step and self._may_act():
+        if self.evaluate and due and progress.eval_step != self.step and self.core.may_act:
             with progress.timed("eval_seconds"), self._saving_on_error():
                 if shared:
                     shared.release()
@@ -78,10 +78,6 @@ class Loop:
             with self._saving_on_error():
                 answer = self.callback(self.step, metrics)
             self._stopped = isinstance(answer, bool | np.bool_) and not answer
-
-    def _may_act(self) -> bool:
-        """An evaluation drives the plant too."""
-        return not self.core.pupil.explorer.agent.guarded or self.core.phase().ready
 
     def _obey_signals(self) -> None:
         if self.signals.waiting:

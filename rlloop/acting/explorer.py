@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from rlloop.acting.agent import Agent, Decision, Situation
-from rlloop.acting.caution import Caution, Region
 from rlloop.acting.tally import Tally
+from rlloop.acting.trust_region import Region, TrustRegion
 from rlloop.envs.actions import make_actions
 from rlloop.support.seeding import derive_seed
 
@@ -43,7 +43,7 @@ class Habits:
     policy: Policy | None = None
     tally: Tally | None = None
     has_limits: bool = False
-    caution: Caution | None = None
+    trust_region: TrustRegion | None = None
 
 
 class Explorer:
@@ -56,7 +56,7 @@ class Explorer:
         self.last = agent.start(num_envs)
         self._noise = self._next_noise = torch.zeros(num_envs, agent.actions.size, dtype=torch.float32)
         self._decisions, self._fresh = 0, False
-        self._region = self._next_region = Caution.start(self._noise)
+        self._region = self._next_region = TrustRegion.start(self._noise)
 
     def situation(self, obs: np.ndarray, first: np.ndarray, forget: bool = True) -> Situation:
         """With `forget`, an episode's start has moved the actuator, as a simulator's reset does."""
@@ -66,15 +66,16 @@ class Explorer:
         """Nothing changes until `commit`, so a step that fails can be taken again."""
         agent, habits, seed = self.agent, self.habits, derive_seed(self._seed, "act", self._decisions)
         wanders, self._next_region = phase.warming_up and (explore or not phase.ready), self._region
-        cautious = habits.caution is not None and self._region.reach < 1 and not phase.proven
+        cautious = habits.trust_region is not None and self._region.reach < 1 and not phase.proven
         if wanders or cautious:
             carry, z = agent.observe(now)
-            if cautious and habits.caution:
+            if cautious and habits.trust_region:
                 first, last = torch.tensor(now.first)[:, None], self._position(now)
-                self._next_region = habits.caution.next(self._region, z, last, first, phase.trusted)
+                self._next_region = habits.trust_region.next(self._region, z, last, first, phase.trusted)
         if wanders:
             obs = self._believed(now.obs, carry, z)
-            action = self._wandered(now._replace(obs=obs), seed, max(habits.correlation, phase.far * _FAR), explore)
+            correlation = max(habits.correlation, phase.far * _FAR)
+            action = self._wandered(now._replace(obs=obs), seed, correlation, explore, cautious)
             decision = Decision(action, now.last.plan, carry, {})
         else:
             began = time.perf_counter()
@@ -109,7 +110,7 @@ class Explorer:
         last = {"action": torch.tensor(self.last.action), "plan": self.last.plan, "carry": self.last.carry}
         own = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in last.items()}
         own |= {"tally": self.habits.tally.table} if self.habits.tally else {}
-        own |= {"region": self._region._asdict()} if self.habits.caution else {}  # type: ignore[dict-item]
+        own |= {"region": self._region._asdict()} if self.habits.trust_region else {}  # type: ignore[dict-item]
         return own | {"noise": self._noise, "decisions": self._decisions, "fresh": self._fresh}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -143,10 +144,12 @@ class Explorer:
         decision, codec = self.agent.act(now, seed, optimism, followed), self._actions
         if not cautious or codec.groups:
             return decision
-        self._next_region, points = Caution.confine(self._next_region, codec.encode(torch.from_numpy(decision.action)))
+        self._next_region, points = TrustRegion.confine(
+            self._next_region, codec.encode(torch.from_numpy(decision.action))
+        )
         return decision._replace(action=self._within_rate(codec.decode(points).numpy(), now))
 
-    def _wandered(self, now: Situation, seed: int, correlation: float, explore: bool) -> np.ndarray:
+    def _wandered(self, now: Situation, seed: int, correlation: float, explore: bool, cautious: bool) -> np.ndarray:
         codec, first = self._actions, torch.from_numpy(now.first)[:, None]
         fresh = torch.empty_like(self._noise).normal_(generator=torch.Generator().manual_seed(seed))
         self._next_noise = torch.where(first, fresh, correlation * self._noise + math.sqrt(1 - correlation**2) * fresh)
@@ -154,8 +157,8 @@ class Explorer:
             points = self.habits.reach * self._next_noise
             if not explore:
                 points = self._position(now).nan_to_num(0.0)
-            elif self._next_region is not self._region:
-                points = Caution.wander(self._next_region, points, bool(codec.groups))
+            elif cautious:
+                points = TrustRegion.wander(self._next_region, points, bool(codec.groups))
             return codec.decode(points).numpy()
         # Changes sum to little, so a controller that starts from the last action does not drift away.
         size = _SWITCHING if codec.groups else _DITHER * (_WARY if self.habits.has_limits else 1)

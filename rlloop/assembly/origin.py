@@ -46,6 +46,6 @@ class Origin:
                 f"dataset={self.dataset.name} has changed since this run read it, and the run keeps the old rows: "
                 "to learn from the new ones, start a run in another hydra.run.dir"
             )
-            if not (resumed or self._online):  # the same command again means the file as it is now
+            if not resumed:  # the same command again means the file as it is now
                 raise UserError(f"{problem}; or give resume= to go on without them")
             warnings.warn(problem, stacklevel=1)

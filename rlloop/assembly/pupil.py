@@ -2,9 +2,9 @@
 
 import torch
 
-from rlloop.acting.caution import Caution
 from rlloop.acting.explorer import Explorer, Habits, Policy
 from rlloop.acting.tally import Tally
+from rlloop.acting.trust_region import TrustRegion
 from rlloop.assembly.build import build_learners, experience_of
 from rlloop.assembly.parts import Parts
 from rlloop.assembly.sizes import round_size
@@ -30,8 +30,8 @@ def make_pupil(parts: Parts, buffer: ReplayBuffer, policy: Policy | None = None)
     categorical = Sizes.of(parts.observation_space, parts.actions.space).categorical
     tally = Tally(agent.actions.size, agent.actions.width) if categorical and explore.noise else None
     limited = config.limits.on_state
-    caution = Caution(parts.limits.slack, explore.warmup // config.num_envs) if parts.limits and not policy else None
-    habits = Habits(explore.correlation, explore.bonus, explore.noise, explore.reach, policy, tally, limited, caution)
+    region = TrustRegion(parts.limits.slack, explore.warmup // config.num_envs) if parts.limits and not policy else None
+    habits = Habits(explore.correlation, explore.bonus, explore.noise, explore.reach, policy, tally, limited, region)
     source, encoder = Uniform(buffer, history=agent.model.history), None
     if parts.encoder and isinstance(buffer, FrameBuffer):
         encoder = EncoderLearner(parts.encoder, buffer, parts.actions, config.model.updates / 2)

@@ -64,7 +64,6 @@ class Run:
         self._reason: str | None = training.get("reason")  # why its log cannot give a controller
         self._logged: int = training.get("logged", 0)  # the rows that the log gave
         self._written: Config | None = None
-        self._by_name = config.resume is not None  # whether the settings are the run's own, but for those named
         with opening.timed("train_seconds"):
             config = self._settled(config, saved)
         # The keys that were left at `auto`, until the first rows have shown whether the agent needs memory.
@@ -131,7 +130,7 @@ class Run:
 
     def refusal(self) -> str | None:
         """Why the agent must not act without exploring, if it must not."""
-        if self.core.phase().ready or not self.config.is_guarded:
+        if self.core.may_act:
             return None
         if not self._reason and self.core.lacks_excitation and self.core.recorder.buffer.size >= self.core.pupil.warmup:
             return "the recorded steps do not show what the actions do: change the set-points, or let the agent explore"
@@ -188,7 +187,7 @@ class Run:
                 del found["model.history"], found["planner.horizon"]
         found = found | (room_for(dataset, config, earlier) if dataset else {})
         config = settle(config, self._sizes, earlier, found)
-        if earlier is not None and (differences := fixed_differences(earlier, config.plain(), self._by_name)):
+        if earlier is not None and (differences := fixed_differences(earlier, config.plain(), bool(config.resume))):
             raise UserError(
                 f"{self.path} holds a different run: {'; '.join(differences[:3])}. Only {', '.join(MAY_CHANGE[:-1])} "
                 f"may change, and with resume=, {', '.join(ON_REQUEST)}; start a new run in another hydra.run.dir"
@@ -281,7 +280,7 @@ class Run:
             spaces[0] = rebuild(saved["spaces"][0])  # a table's has no bounds, and the user's may
         if not all(map(same_space, map(rebuild, saved["spaces"]), spaces)):
             raise UserError(f"the spaces of {task.name} have changed since {self.path} was saved: start a new run")
-        self._origin.continue_from(training.get("origin"), self.path / checkpoint.NAME, self._by_name)
+        self._origin.continue_from(training.get("origin"), self.path / checkpoint.NAME, bool(self.config.resume))
         self.parts.restore(saved)
         restore_buffer(core.recorder.buffer, training["buffer"], self.journal)
         core.pupil.explorer.load_state_dict(training["explorer"])

@@ -6,6 +6,7 @@ import torch
 from rlloop.assembly.parts import Parts
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.excitation import shortcoming
+from rlloop.data.regression import ages_of
 from rlloop.data.signals import Signals
 from rlloop.data.tables import Log, Table
 from rlloop.learners.plant import PlantLearner
@@ -37,10 +38,10 @@ def shows_effects(buffer: ReplayBuffer, layout: Layout) -> bool:
     """Whether a loop's newest rows would pass as a log."""
     rows, columns = buffer._newest(_ROWS), [*layout.outputs, *layout.setpoints, *layout.disturbances]
     obs, actions, after = (x[rows].cpu().double().numpy() for x in (buffer.states, buffer.actions, buffer.next_states))
-    places, joined = np.arange(len(obs)), np.append(False, (after[:-1] == obs[1:]).all(1))
+    places, joined = np.arange(len(obs)), (after[:-1] == obs[1:]).all(1)
     if joined.sum() < 20 or not np.ptp(actions, axis=0).all():
         return False
-    ages, every = places - np.maximum.accumulate(places * ~joined), np.ones(len(obs), bool)
+    ages, every = ages_of(joined), np.ones(len(obs), bool)
     log = Log(obs[:, columns], actions, 0 * places, ~every, ages, every, places, len(obs), None, [])
     roles = (layout.outputs, layout.setpoints, layout.disturbances, range(-actions.shape[1], 0))
     outputs, setpoints, disturbances, names = (list[int | str](role) for role in roles)

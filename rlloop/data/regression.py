@@ -31,6 +31,12 @@ def runs(mask: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
 
 
+def ages_of(joined: np.ndarray) -> np.ndarray:
+    """joined[N-1] is true where the next row follows -> each row's count of earlier rows in its segment, [N]."""
+    places = np.arange(len(joined) + 1)
+    return places - np.maximum.accumulate(np.where(np.append(False, joined), 0, places))
+
+
 def actions_are_late(obs: np.ndarray, actions: np.ndarray, joined: np.ndarray) -> bool:
     """Whether row i+1 holds the action that caused the step from row i, where joined[i] says that it follows row i.
 

@@ -17,7 +17,7 @@ from rlloop.data.checks import Checks
 from rlloop.data.columns import SUFFIXES, read_columns
 from rlloop.data.datasets import Dataset, Reward, check_room, digest_of
 from rlloop.data.outliers import CAUSES, OUT_OF_RANGE, UNREAD, error_codes, screen
-from rlloop.data.regression import actions_are_late, runs
+from rlloop.data.regression import actions_are_late, ages_of, runs
 from rlloop.data.signals import Signals
 from rlloop.support.errors import UserError
 
@@ -114,13 +114,11 @@ class Table(Dataset):
             raise UserError(f"only {count} of its rows follow a readable one, and it needs {_FEWEST}, and a tenth{why}")
         usable = measured | self._interpolate(table, causes, measured, joined)
         joined &= usable[:-1] & usable[1:]
-        places = np.arange(len(table))
-        ages = places - np.maximum.accumulate(np.where(np.append(False, joined), 0, places))
         obs, actions, rest = np.split(table[usable], [observed, width], 1)
         if (still := np.ptp(actions, axis=0) == 0).any():
             raise UserError(f"{signals.actions[still.argmax()]} never moves, so the log cannot show what it does")
         rewards = rest[:, 0] if signals.reward else np.zeros(len(obs))
-        kept = (x[usable] for x in (ends, ages, measured, rows.numbers))
+        kept = (x[usable] for x in (ends, ages_of(joined), measured, rows.numbers))
         left_out = self._stretches(rows, np.column_stack([causes, np.isnan(rows.times) * UNREAD]), [*names, clock])
         log = Log(obs, actions, rewards, *kept, len(table), usual if signals.clock else None, left_out)  # type: ignore[call-arg]
         if actions_are_late(log.unwrapped(signals), actions, log.known):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rlloop.learners import linear
 from rlloop.learners.dynamics import DynamicsLearner
+from rlloop.models.outlook import extrapolated
 from rlloop.models.plant import CALIBRATED, Plant
 from rlloop.protocols import Imagines, Metrics, Sampler
 
@@ -100,10 +101,7 @@ class PlantLearner(DynamicsLearner):
     def _calibrate(self) -> int:
         plant, choice = self._plant, self._choice()
         plant.trust.fill_(_TRUSTS[choice])
-        measured = self._errors()[choice].cummax(0).values
+        measured = self._errors()[choice]
         measured = measured if len(measured) else plant.targets.std[None, plant.heads.change]
-        # Further ahead than was measured, errors grow as a random walk's.
-        ahead = torch.arange(1, CALIBRATED + 1, device=plant.device)
-        growth = (ahead / len(measured)).clamp_min(1).sqrt()[:, None]
-        plant.errors.copy_(measured[ahead.clamp_max(len(measured)) - 1] * growth)
+        plant.errors.copy_(extrapolated(measured, CALIBRATED))
         return choice

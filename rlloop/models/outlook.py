@@ -21,6 +21,13 @@ class Forecast(NamedTuple):
     disagreement: Tensor  # the members' deviation
 
 
+def extrapolated(errors: Tensor, horizon: int) -> Tensor:
+    """errors[K,O] by steps ahead -> [H,O]. They never shrink, and past the Kth they grow as a random walk's."""
+    ahead = torch.arange(1, horizon + 1, device=errors.device)
+    growth = (ahead / len(errors)).clamp_min(1).sqrt()[:, None]
+    return errors.cummax(0).values[ahead.clamp_max(len(errors)) - 1] * growth
+
+
 class Outlook:
     def __init__(self, model: Ensemble) -> None:
         self._model, self.observed = model, model.decode(model.inputs.mean).shape[0]
@@ -36,10 +43,8 @@ class Outlook:
         return {name: getattr(self, name) for name in ("widths", "usual", "range", "spreads", "relative_error")}
 
     def errors(self, horizon: int) -> Tensor:
-        """[H,O]: the deviation of a Gaussian with the usual intervals. Past those, it grows as a random walk's."""
-        ahead = torch.arange(1, horizon + 1, device=self.widths.device)
-        measured = (self.widths * self.spreads / _GAUSSIAN).cummax(0).values[ahead.clamp_max(AHEAD) - 1]
-        return measured * (ahead / AHEAD).clamp_min(1).sqrt()[:, None]
+        """[H,O]: the deviation of a Gaussian with the usual intervals."""
+        return extrapolated(self.widths * self.spreads / _GAUSSIAN, horizon)
 
     def forecast(self, paths: Trajectories) -> Forecast:
         """Of the first candidate, rolled out with no noise."""

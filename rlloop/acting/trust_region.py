@@ -21,7 +21,7 @@ class Region(NamedTuple):
     near: bool = False  # whether much of that has gone
 
 
-class Caution:
+class TrustRegion:
     def __init__(self, slack: Callable[[Tensor, Tensor], Tensor], warmup: int) -> None:
         """`slack` maps z[B,Z] and points[B,A] to how far each limit is, [B,K]. `warmup` counts decisions."""
         self._slack, self._growth = slack, (_WARMED / _FIRST) ** (1 / max(warmup, 10))
