@@ -75,6 +75,7 @@ def test_the_c_runtime_repeats_the_reference_and_is_clean_under_the_sanitizers(c
     tied = noting_ties(monkeypatch)
     known, act = vectors.make_vectors(portable), in_c(".")
     states = np.array([act(*row)[1] for row in zip(*known[:3], strict=True)])
+    assert not any(act.statuses)
     clear = ~np.reshape(tied, (len(states), -1)).any(1) if tied else slice(None)
     np.testing.assert_allclose(states[clear], known.next_state[clear], atol=2e-3, rtol=1e-3)
 
@@ -104,6 +105,7 @@ def test_in_closed_loop_it_costs_what_python_does_and_keeps_the_limit_on_moves(e
             total -= reward
         costs.append(total)
     assert costs[1] == pytest.approx(costs[0], rel=0.05)
+    assert kind != "c" or not any(acts[kind].statuses[-120:])
 
 
 @pytest.mark.parametrize("kind", ["c", "onnx"])
@@ -113,6 +115,7 @@ def test_it_predicts_through_bad_readings_and_then_holds(exports, kind):
     for bad in ([np.nan, 70], [60, np.inf], [1e30, 70], [60, -9999]):
         assert [act(bad, [previous], start)[0] for previous in (np.nan, 12, -9999, 101)] == [50, 12, 50, 100]
         assert not act(bad, [np.nan], start)[1].any()
+        assert kind != "c" or act.statuses[-5:] == [1] * 5
         actions, state = [], act([60, 70], [10], start)[1]
         for _ in range(7):
             action, state = act(bad, [-9999], state)
