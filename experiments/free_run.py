@@ -34,7 +34,8 @@ def main() -> None:
         parser.add_argument(name, type=lambda text: text.split(","))
     args = parser.parse_args()
     names = [*args.outputs, *args.actions]
-    table = np.column_stack(list(numbers(read_columns(args.file, names)).values()))
+    text = read_columns(args.file, names)
+    table = np.column_stack([numbers(name, text.cells[name], text) for name in names])
     (y, u), split, rows = np.split(table, [len(args.outputs)], 1), int(0.7 * len(table)), []
 
     def error(forecast: np.ndarray) -> float:
