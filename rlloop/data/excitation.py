@@ -16,6 +16,7 @@ from rlloop.data.tables import Log
 _ORDER, _WEIGHTS, _LONGEST = 12, 400, 256  # a regression's most lags and weights; the longest dead time looked for
 _SIGNIFICANT = 5.0  # standard deviations of a likelihood ratio
 _SOME, _AMPLE = 0.1, 1.0  # the actions' variance from outside the loop, over that from feedback
+_SMOOTH = 1e-5  # the share of an action's variance that its own past leaves
 _AHEAD, _BLOCK = 40, 4096  # steps of a response, and of a spectrum
 
 
@@ -127,7 +128,7 @@ def _excited(y: np.ndarray, setpoints: np.ndarray, d: np.ndarray, u: np.ndarray,
     # Such noise is Gaussian, comes with feedback, and makes the fitted plant work against its controller.
     kurtosis = (extra**4).mean(0) / ((extra**2).mean(0) ** 2 + 1e-300)
     unfed = np.hstack([lagged(u, some, order), lagged(known, some, order)])
-    manual = _deviations(unfed, lagged(y, some + 1, order), u[some + 1]) < _SIGNIFICANT
+    manual = _open_loop(unfed, lagged(y, some + 1, order), u[some + 1])
     tested = manual | (kurtosis > 4) | (kurtosis < 2) | (gain < -1)
     calm = np.zeros((len(rows), outputs))
     feedback = loop.covariance(np.hstack([upsets, extra * ~tested])) + 1e-6 * np.eye(actions)
@@ -140,6 +141,14 @@ def _excited(y: np.ndarray, setpoints: np.ndarray, d: np.ndarray, u: np.ndarray,
     if gain < 0 or manual.all():
         return bool(rank + (tests > _SOME).sum() >= actions and least.min() > _SOME)
     return bool(rank >= actions and least.min() > _AMPLE)
+
+
+def _open_loop(past: np.ndarray, readings: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """[V]: whether each action was chosen without the readings, which then add nothing to what its `past` tells.
+    A smooth signal, such as a multisine, follows from its past up to rounding, and the readings only filter that.
+    """
+    alone, fed = (residuals(x, actions).var(0) for x in (past, np.hstack([past, readings])))
+    return (_deviations(past, readings, actions) < _SIGNIFICANT) | ((alone < _SMOOTH) & (fed > alone / 2))
 
 
 def _parts(both: np.ndarray, setpoints: np.ndarray) -> list[slice]:

@@ -212,6 +212,7 @@ def _frozen(values: np.ndarray, jumps: np.ndarray, actions: np.ndarray, joined: 
         before = steps[max(start - _BRIEF, 0) : start] if start else steps[end : end + _BRIEF]
         abrupt = len(before) and np.median(before) > 1.5 * resolution
         caught_up = jumps[end : end + 1].any() or jumps[max(start - 1, 0) : start].any()
+        abrupt = abrupt and np.nanmin(values) < values[start] < np.nanmax(values)  # a tank that overflows does too
         lasting = end - start > max(10 * _BRIEF, 10 * usual)
         found[start + 1 : end + 1] = caught_up or (abrupt and moved > 0.01) or (lasting and moved > 0.5)
     return found

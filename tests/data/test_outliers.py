@@ -92,3 +92,14 @@ def test_a_log_must_show_what_the_actions_do(seed):
     ample = (tank(seed, (40, 60)), tank(seed, (40, 60), historian=0.2), tank(seed, dither=5), under_pi(160, seed=seed))
     assert all("does not show what OP does to PV" in shortcoming(read(rows), SIGNALS, 1) for rows in poor)
     assert [shortcoming(read(rows), SIGNALS, 1) for rows in ample] == [None] * 4
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_multisine_in_open_loop_is_no_feedback_and_an_overflow_is_no_frozen_sensor(seed):
+    rng, time, level = np.random.default_rng(seed), np.arange(900), [50.0]
+    valve = 50 + 6 * np.sin(np.linspace(0.01, 0.12, 20) * time[:, None] + rng.uniform(0, 7, 20)).sum(1)
+    for opening in valve[:-1]:
+        level.append(level[-1] + 0.1 * (opening - level[-1]))
+    reading = np.minimum(level + rng.normal(0, 0.02, 900), np.quantile(level, 0.9))
+    log = read(np.c_[10 * time, reading, np.full(900, 50), valve])
+    assert not log.left_out and shortcoming(log, SIGNALS, 1) is None
