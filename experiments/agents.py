@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rlloop.acting.agent import Situation
-from rlloop.assembly.backends import build_fastest
-from rlloop.assembly.parts import Parts
-from rlloop.settings.composition import compose
-from rlloop.settings.config import parse_config
+from rlloop.agent.agent import Situation
+from rlloop.build.backends import build_fastest
+from rlloop.build.parts import Parts
+from rlloop.config.composition import compose
+from rlloop.config.schema import parse_config
 
 BUDGET = "planner.horizon=20 planner.population=256 planner.iterations=4"
 SMALL = f"env=gym value=none device=cpu model.members=1 model.hidden=[64,64] {BUDGET}"

@@ -21,8 +21,8 @@ import onnxruntime
 import rlloop
 from experiments.common import interleave, save, scratch, shown, timer
 from experiments.heater import Heater
-from rlloop.assembly.task import env_maker
 from rlloop.envs.flat import FlatEnv
+from rlloop.runner.task import env_maker
 
 Act = Callable[[np.ndarray, bool], np.ndarray]  # a flat observation, and whether it is the first -> a flat action
 FAST = ["cc", "-std=c99", "-O3", "-march=native"]
@@ -111,7 +111,7 @@ def main() -> None:
     args, rows = parser.parse_args(), []
     for run in args.runs[: 1 if args.timed else None]:
         controller = rlloop.load(run, trust=True)
-        config, size = controller._parts.config, controller._parts.outlook.observed
+        config, size = controller._parts.config, controller._parts.intervals.observed
         with scratch() as root, FlatEnv(Heater(), "Heater") if config.from_table else env_maker(config)() as env:
             acts = {"python": in_python(run)}
             for kind in ("onnx", "c"):

@@ -14,8 +14,8 @@ import torch
 import rlloop
 from experiments.agents import deciding, untrained
 from experiments.common import HERE, RESULTS, interleave, outcome, save, scratch, shown, timer
-from rlloop.assembly.build import build_learners
-from rlloop.assembly.parts import Parts
+from rlloop.build.agent import build_learners
+from rlloop.build.parts import Parts
 from rlloop.data.sampler import Uniform
 from rlloop.support.machine import find_device
 
@@ -61,7 +61,7 @@ def against_eager(work: Callable[[Parts], Callable[[], object]], overrides: str,
     fast = agents["fused"]
     times = interleave({name: timer(work(parts), 3) for name, parts in agents.items()}, 7)
     return judged(
-        {"backend": fast.accelerator.name, "ms": times, "speedup": times["torch"] / times["fused"]}, fast.config.device
+        {"backend": fast.backend.name, "ms": times, "speedup": times["torch"] / times["fused"]}, fast.config.device
     )
 
 
@@ -77,7 +77,7 @@ def main() -> None:
         sys.exit(f"error: {error}")
     torch.set_num_threads(1)
     stages = {
-        "tests": partial(command, "pytest", "-q", "-m", "cuda", "--tb=short", "tests/fast/test_cuda.py", limit=150),
+        "tests": partial(command, "pytest", "-q", "-m", "cuda", "--tb=short", "tests/backends/test_cuda.py", limit=150),
         **{f"headline, seed {seed}": partial(headline, device, seed) for seed in range(3)},
         "decision, pendulum": partial(against_eager, deciding, f"env=pendulum device={device}"),
         "decision, PETS": partial(against_eager, deciding, f"{PETS} device={device}", 4),

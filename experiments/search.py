@@ -12,10 +12,10 @@ from torch import Generator, Tensor
 import rlloop
 from experiments import envs
 from experiments.common import save, scratch, shown, train
-from rlloop.acting.episodes import Played, play
 from rlloop.envs.flat import FlatEnv
 from rlloop.envs.opening import opened
 from rlloop.protocols import Score
+from rlloop.training.evaluation import Played, play
 
 
 class Categorical:

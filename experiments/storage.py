@@ -12,7 +12,7 @@ from gymnasium import spaces
 import rlloop
 from experiments.common import in_fresh_process, interleave, peak_mb, peers, save, scratch, shown, timer, train
 from rlloop.data.datasets import Dataset
-from rlloop.data.journal import Journal
+from rlloop.data.replay_store import ReplayStore
 from rlloop.run import checkpoint, logs
 
 
@@ -37,8 +37,8 @@ def move_rows(stage: str, folder: str, count: int) -> dict[str, float]:
     path, idle, buffer = Path(folder), peak_mb(), rlloop.ReplayBuffer(count, 17, 6)
     steps = {
         "import": lambda: Dataset(f"{path}/log.npz").fill(buffer, spaces.Box(-9, 9, (17,)), spaces.Box(-1, 1, (6,))),
-        "save": lambda: checkpoint.write(path, {"buffer": Journal(path, buffer).save()}),
-        "load": lambda: Journal(path, buffer).load(checkpoint.read(path)["buffer"]),
+        "save": lambda: checkpoint.write(path, {"buffer": ReplayStore(path, buffer).save()}),
+        "load": lambda: ReplayStore(path, buffer).load(checkpoint.read(path)["buffer"]),
     }
     seconds = {f"{name}_s": timer(steps[name])() for name in stage.split("_")}
     assert buffer.size == count

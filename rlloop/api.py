@@ -11,28 +11,28 @@ import gymnasium as gym
 import numpy as np
 from torch import Tensor
 
-from rlloop.assembly.backends import build_fastest
-from rlloop.assembly.build import build
-from rlloop.assembly.live import Beside, Inline, copy_run, open_run
-from rlloop.assembly.task import EnvSource
-from rlloop.assembly.training import train
-from rlloop.assembly.values import kind_of, settle
+from rlloop.build.agent import build
+from rlloop.build.backends import build_fastest
+from rlloop.build.values import kind_of, settle
+from rlloop.config.composition import amend, compose, resolve
+from rlloop.config.overrides import Overrides, key_of, listed
+from rlloop.config.recipes import Sizes
+from rlloop.config.schema import ON_REQUEST, Config, parse_config
 from rlloop.controller import Controller
 from rlloop.envs.spaces import observation_size, rebuild
 from rlloop.live import Online
-from rlloop.loop import Callback
 from rlloop.planners._names import NAMES
 from rlloop.run import checkpoint
-from rlloop.settings.composition import amend, compose, resolve
-from rlloop.settings.config import ON_REQUEST, Config, parse_config
-from rlloop.settings.overrides import Overrides, key_of, listed
-from rlloop.settings.recipes import Sizes
+from rlloop.runner.online import Background, Inline, copy_run, open_run
+from rlloop.runner.task import EnvSource
+from rlloop.runner.training import train
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
 from rlloop.support.machine import computing
+from rlloop.training.loop import Callback
 
 _GOAL = ("reward", "termination", "discount", "terminal_reward", "forfeit")  # what the value was learned for
-_HORIZON_ALONE = 20  # the short horizon that goes with a leading prior is blind without it
+_HORIZON_ALONE = 20  # the short horizon that goes with a leading actor is blind without it
 _MPC = ["env=gym", "value=none", "device=cpu", "planner.horizon=40", "planner.population=256", "planner.iterations=4"]
 
 
@@ -78,7 +78,7 @@ def online(
         config = parse_config(tree)
         with computing(config.threads), ExitStack() as stack:
             run = open_run(config, path, (observation_space, action_space), stack)
-            agent = Online((Beside if background else Inline)(run), stack.pop_all())
+            agent = Online((Background if background else Inline)(run), stack.pop_all())
         undo.pop_all()
     return agent
 
@@ -108,7 +108,7 @@ def load(path: str | Path, device: str = "cpu", overrides: Overrides = (), trust
         parts.restore(contents)
     assert parts.model is not None
     controller = Controller(parts, path if path.is_dir() else path.parent, contents["offline"])
-    controller._rehearse(parts.model.show(parts.model.decode(parts.model.inputs.mean)).cpu().numpy())
+    controller._dry_run(parts.model.decode(parts.model.output(parts.model.inputs.mean)).cpu().numpy())
     return controller
 
 
@@ -131,7 +131,7 @@ def mpc(
     with computing(config.threads):
         spaces = (observation_space, action_space)
         controller = Controller(build(config, *spaces, dynamics=dynamics, reward=reward, termination=termination))
-    controller._rehearse(np.ones(observation_size(observation_space), np.float32))
+    controller._dry_run(np.ones(observation_size(observation_space), np.float32))
     return controller
 
 

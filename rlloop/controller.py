@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from gymnasium import Space
 
-from rlloop.acting.agent import Decision, Situation
-from rlloop.assembly.parts import Parts
+from rlloop.agent.agent import Decision, Situation
+from rlloop.build.parts import Parts
 from rlloop.envs.spaces import is_batch
 from rlloop.readings import Reader
 from rlloop.reasons import Explainer, Reasons
@@ -104,11 +104,11 @@ class Controller:
             self._warned = True
             warnings.warn("this model has memory, and without past= the plant is taken to be at rest", stacklevel=2)
         with agent.turn.lock, self._computing(), torch.no_grad():
-            sight = agent.model.see(torch.tensor(reader.supposed(obs, self._last_reading), device=agent.device))
-            z = agent.model.recall(sight, reader.past(past, agent.model.history - 1))
-            sights, *outcome = agent.imagination.forecast(z, given[None])
-            sights = sights + (sight - agent.model.decode(z))  # back in the reading's own turn, if it wraps
-            seen, rewards, ended = (x[:, 0].cpu().numpy() for x in (agent.model.show(sights), *outcome))
+            encoded = agent.model.encode(torch.tensor(reader.supposed(obs, self._last_reading), device=agent.device))
+            z = agent.model.recall(encoded, reader.past(past, agent.model.history - 1))
+            encoded, *outcome = agent.imagination.forecast(z, given[None])
+            encoded = encoded + (encoded - agent.model.output(z))  # back in the reading's own turn, if it wraps
+            seen, rewards, ended = (x[:, 0].cpu().numpy() for x in (agent.model.decode(encoded), *outcome))
         return Forecast(seen[:, 1:].copy(), rewards.copy(), ended.copy())
 
     def save(self, path: str | Path) -> None:
@@ -179,9 +179,9 @@ class Controller:
     def _computing(self) -> AbstractContextManager[None]:
         return computing(self._parts.config.threads)
 
-    def _rehearse(self, obs: np.ndarray) -> None:
+    def _dry_run(self, obs: np.ndarray) -> None:
         with self._computing():
-            self._parts.rehearse(obs[None], self._optimism)
+            self._parts.dry_run(obs[None], self._optimism)
 
     def _need_model(self, stepping: bool = False) -> None:
         """An agent that learns may take steps before it has one."""

@@ -6,7 +6,7 @@ import sys
 from rlloop.commands.assessment import Request, assess
 from rlloop.commands.cli import command
 from rlloop.support.errors import UserError
-from rlloop.support.schema import parse
+from rlloop.support.parsing import parse
 
 _DEFAULTS = {"run": "", "episodes": "20", "seed": "1000", "video": "false", "device": "auto"}
 

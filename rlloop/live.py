@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlloop.acting.agent import Decision, Situation
-from rlloop.acting.recorder import Step
-from rlloop.assembly.live import Actor, Inline
+from rlloop.agent.agent import Decision, Situation
 from rlloop.controller import Controller
 from rlloop.models.ranges import in_range
 from rlloop.reasons import Reasons
+from rlloop.runner.online import Behaviour, Inline
 from rlloop.support.errors import UserError
+from rlloop.training.recorder import Step
 
 
 class Online(Controller):
@@ -25,12 +25,12 @@ class Online(Controller):
 
     def __init__(self, learning: Inline, files: ExitStack) -> None:
         self._learning, self._files, self._run = learning, files, learning.run
-        self._actor, self._closed = learning.actor(), False
-        self.steps: int = self._run.core.recorder.steps // self._run.config.env.action_repeat
-        position = self._actor.explorer.last.action
-        super().__init__(self._actor.parts, self._run.path)
+        self._behaviour, self._closed = learning.behaviour(), False
+        self.steps: int = self._run.trainer.recorder.steps // self._run.config.env.action_repeat
+        position = self._behaviour.explorer.last.action
+        super().__init__(self._behaviour.parts, self._run.path)
         self._stand_at(position)  # a restart does not move the actuator
-        self._take(self._actor)
+        self._take(self._behaviour)
 
     def __enter__(self) -> Self:
         return self
@@ -68,11 +68,11 @@ class Online(Controller):
         self._refresh()
         continues, self._continues, decided, self._decided = self._continues, False, self._decided, False
         applied = self._reader.actions([action], "the actions", allowed=True)
-        explored = decided and self._explores and np.allclose(applied, self._actor.explorer.last.action, 1e-4, 0)
+        explored = decided and self._explores and np.allclose(applied, self._behaviour.explorer.last.action, 1e-4, 0)
         if decided:  # whatever else is refused, the actuator has moved
             self._stand_at(applied)
         seen = self._reader.sensed(obs, self._last_reading)
-        after, explorer = self._reader.sensed(next_obs, seen, "next_obs"), self._actor.explorer
+        after, explorer = self._reader.sensed(next_obs, seen, "next_obs"), self._behaviour.explorer
         with self._computing():
             if not decided:  # in another controller's shadow, the memory must still follow the plant
                 now = self._situation(seen)
@@ -85,9 +85,9 @@ class Online(Controller):
         if sound and self._ranged(seen):
             paid = self._reward(reward, seen, applied, after)
             step = Step(seen[0], applied[0], paid, after[0], bool(terminated), bool(truncated))
-            step = Step(*self._run.journal.append(step, continues))
+            step = Step(*self._run.replay_store.append(step, continues))
             self.steps, self._continues = self.steps + 1, True
-            self._run.core.progress.excited += explored
+            self._run.trainer.progress.excited += explored
             self._learning.take(step, continues)
         if terminated or truncated:
             self._begin_episode()
@@ -107,7 +107,7 @@ class Online(Controller):
             with self._files, self._computing():
                 self._closed = True
                 self._learning.close()
-            self._take(self._learning.actor())
+            self._take(self._learning.behaviour())
             self._learning.check()
 
     def _begin_episode(self) -> None:
@@ -115,7 +115,7 @@ class Online(Controller):
         self._continues, self._decided = False, False
 
     def _stand_at(self, action: np.ndarray) -> None:
-        self._actor.explorer.last = self._actor.explorer.last._replace(action=action)
+        self._behaviour.explorer.last = self._behaviour.explorer.last._replace(action=action)
 
     def _ranged(self, obs: np.ndarray) -> bool:
         """The reading that is recorded may not be the one that was acted on."""
@@ -125,31 +125,31 @@ class Online(Controller):
     def _need_model(self, stepping: bool = False) -> None:
         if stepping:
             self._refresh()
-            if self._actor.failure:
-                raise UserError(self._actor.failure)
+            if self._behaviour.failure:
+                raise UserError(self._behaviour.failure)
         super()._need_model(stepping)
 
     def _situation(self, obs: np.ndarray) -> Situation:
-        return self._actor.explorer.situation(obs, np.array([self._decisions == 0]), forget=False)
+        return self._behaviour.explorer.situation(obs, np.array([self._decisions == 0]), forget=False)
 
     def _choose(self, now: Situation, followed: bool, explore: bool) -> Decision:
         self._explores = explore
-        return self._run.core.choose(self._actor.explorer, now, self._actor.phase, followed, explore)
+        return self._run.trainer.choose(self._behaviour.explorer, now, self._behaviour.phase, followed, explore)
 
     def _commit(self, now: Situation, decision: Decision) -> None:
-        self._actor.explorer.commit(now, decision)
+        self._behaviour.explorer.commit(now, decision)
         self._seen, self._decided = now, True
         self._decisions += 1
 
     def _refresh(self) -> None:
         if self._closed:
             raise UserError(f"this agent is closed: call rlloop.online again, or rlloop.load({str(self.run_dir)!r})")
-        self._take(self._learning.actor())
+        self._take(self._learning.behaviour())
 
-    def _take(self, actor: Actor) -> None:
-        if actor.parts is not self._actor.parts:
-            self._use(actor.parts)
-        self._actor, actor.parts.refusal = actor, actor.refusal
+    def _take(self, behaviour: Behaviour) -> None:
+        if behaviour.parts is not self._behaviour.parts:
+            self._use(behaviour.parts)
+        self._behaviour, behaviour.parts.refusal = behaviour, behaviour.refusal
 
     def _reward(self, given: Any, *rows: np.ndarray) -> float:
         function = self._agent.imagination.goal.reward

@@ -13,7 +13,7 @@ from torch import Generator, Tensor
 Metrics = dict[str, float]
 
 Score = Callable[[Tensor], Tensor]
-"""What a planner is given as its objective: points[B,N,H,A] -> returns[B,N]"""
+"""What a planner is given as its objective: normalised[B,N,H,A] -> returns[B,N]"""
 
 TransitionFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 """obs[M,O], action[M,V], next_obs[M,O] -> [M], all in the env's own units."""
@@ -64,10 +64,10 @@ class Model(Protocol):
     members: int
     history: int  # decisions that a state is made from
 
-    def see(self, obs: Tensor) -> Tensor:
+    def encode(self, obs: Tensor) -> Tensor:
         """obs[M,*] -> the same with any pictures as codes. That is what the other methods mean by an observation."""
 
-    def show(self, sight: Tensor) -> Tensor:
+    def decode(self, encoded: Tensor) -> Tensor:
         """As nearly as may be, the inverse of `see`."""
 
     def initial(self, batch: int) -> Tensor:
@@ -85,7 +85,7 @@ class Model(Protocol):
     def nearest(self, obs: Tensor, other: Tensor) -> Tensor:
         """obs[*,O], with any column that wraps moved by whole periods to lie nearest `other`."""
 
-    def decode(self, z: Tensor) -> Tensor:
+    def output(self, z: Tensor) -> Tensor:
         """z[*,Z] -> obs[*,O]"""
 
 
@@ -104,7 +104,7 @@ class Network(Protocol):
     def tensors(self) -> dict[str, Tensor]: ...
 
 
-class Trainer(Protocol):
+class Optimiser(Protocol):
     def step(self, loss: Loss, inputs: Tensor, *given: Any, rate: Tensor) -> Tensor:
         """One gradient step on `loss(network(inputs), *given)`. Gives the loss's figure."""
 
@@ -142,15 +142,15 @@ class Learner(Protocol):
 
 
 class Rollout(Protocol):
-    def __call__(self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_prior: bool) -> Trajectories:
+    def __call__(self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_actor: bool) -> Trajectories:
         """Unroll z[B,Z] under actions[B,N,H,A] and noise[H,E,B,P,Z] (P is 1 with none).
 
-        With `follow_prior`, `actions` are offsets from the policy prior's action in each state.
+        With `follow_actor`, `actions` are offsets from the actor's action in each state.
         """
 
 
 class Imagines(Protocol):
-    def unroll(self, z: Tensor, actions: Tensor, rng: Generator | None, follow_prior: bool = False) -> Trajectories:
+    def unroll(self, z: Tensor, actions: Tensor, rng: Generator | None, follow_actor: bool = False) -> Trajectories:
         """A rollout that draws its own noise, and is paid and ended as the user's settings say."""
 
 
@@ -164,7 +164,7 @@ class Objective(Protocol):
         """-> [B,N], the mean over members and particles. `later` stands in for the value."""
 
     def __call__(self, paths: Trajectories, optimism: float = 0.0, capped: bool = False) -> Tensor:
-        """-> scores[B,N], which rank candidates by their breach and then by their return."""
+        """-> scores[B,N], which rank candidates by their violation and then by their return."""
 
 
 class Planner(Protocol):
@@ -186,7 +186,7 @@ class WholeSearch(Protocol):
         """A planner and its objective in one, within `seconds`: what a planner gives, and its best plan[B,1,H,A]."""
 
 
-class Accelerator(Protocol):
+class Backend(Protocol):
     """Gives a twin of each part that costs time. Twins hold the same tensors, so checkpoints do not tell them apart.
 
     A subclass inherits the last three methods, which leave their part to the reference.
@@ -200,7 +200,7 @@ class Accelerator(Protocol):
 
     def network(self, reference: Any) -> Any: ...
 
-    def trainer(self, network: Any, weight_decay: float) -> Trainer: ...
+    def optimiser(self, network: Any, weight_decay: float) -> Optimiser: ...
 
     def rollout(self, model: Any, actions: Any, value: Any) -> Rollout: ...
 

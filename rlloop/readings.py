@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlloop.assembly.parts import Parts
+from rlloop.build.parts import Parts
 from rlloop.envs.pictures import rendered
 from rlloop.envs.spaces import flatten
 from rlloop.models.ranges import in_range
@@ -72,7 +72,7 @@ class Reader:
         self._in_range(readings, np.roll(readings, 1, 0) if len(readings) > 1 else None, self._ranges.stated, "past")
         if len(readings) != len(actions):
             raise UserError(f"past has {len(readings)} readings and {len(actions)} actions: give one after each")
-        readings = self._model.see(torch.tensor(readings, device=self._actions.device)).cpu().numpy()
+        readings = self._model.encode(torch.tensor(readings, device=self._actions.device)).cpu().numpy()
         table = np.full((1, lags, readings.shape[1] + actions.shape[1]), np.nan, np.float32)
         table[0, : len(actions)] = np.concatenate([readings, actions], 1)[::-1][:lags]
         return torch.from_numpy(table).to(self._actions.device)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rlloop.acting.agent import Decision, Situation
-from rlloop.assembly.parts import Parts
-from rlloop.models.outlook import COVERAGE, STARTLING
+from rlloop.agent.agent import Decision, Situation
+from rlloop.build.parts import Parts
+from rlloop.models.intervals import COVERAGE, STARTLING
 from rlloop.models.plant import Plant
 
 _RECENT = 0.05  # the weight of the latest error in `surprise`
@@ -44,24 +44,27 @@ class Explainer:
         self, parts: Parts, before: Situation | None, now: Situation, decision: Decision, read_back: bool
     ) -> Reasons:
         """`before` is the situation one step earlier, if there was one. `read_back` is whether that was believed."""
-        agent, outlook = parts.agent, parts.outlook
-        paths, feasible = agent.foresee(now, decision)
+        agent, intervals = parts.agent, parts.intervals
+        paths, feasible = agent.forecast(now, decision)
         actions = agent.actions.decode(paths.actions[:, 0, 0, 0, 0]).cpu().numpy()
         actions[0] = decision.action[0]  # the same, but for rounding
         plan = np.array([agent.actions.to_env(action) for action in actions])
-        centre, width = agent.model.decode(paths.states[1:, :, 0, 0, 0]).mean(1), paths.rewards.new_zeros(())
+        centre, width = agent.model.output(paths.states[1:, :, 0, 0, 0]).mean(1), paths.rewards.new_zeros(())
         rejected = [agent.names[i] if agent.names else int(i) for i in agent.missed(decision.carry)[0].nonzero()[0]]
         before = None if rejected else before
         if isinstance(parts.model, Plant):  # back in the reading's own turn, if it wraps
-            start = parts.model.decode(paths.states[0, 0, 0, 0, 0])
+            start = parts.model.output(paths.states[0, 0, 0, 0, 0])
             reading = torch.tensor(now.obs[0], device=agent.device)
             centre = centre + (parts.model.nearest(start, reading) - start).nan_to_num(0, 0, 0) * (not rejected)
-        if parts.limits and outlook is not None and self._learns and not outlook.usual.any():
+        if parts.limits and intervals is not None and self._learns and not intervals.usual.any():
             feasible[:] = False  # an untested model vouches for nothing
         novelty = surprise = np.nan  # known dynamics have no data to go by
-        if outlook is not None:
-            novelty, surprise = float(outlook.novelty(paths.states[0, 0, :, 0, 0])), self._surprise(parts, before, now)
-            width = outlook.half_widths(outlook.forecast(paths))[0] * self._stretch
+        if intervals is not None:
+            novelty, surprise = (
+                float(intervals.novelty(paths.states[0, 0, :, 0, 0])),
+                self._surprise(parts, before, now),
+            )
+            width = intervals.half_widths(intervals.forecast(paths))[0] * self._stretch
         real = parts.encoder.columns.vectors if parts.encoder else None
         mean, low, high = (x[:, :real].cpu().numpy() for x in (centre, centre - width, centre + width))
         action, total = agent.actions.to_env(actions[0]), float(agent.objective.returns(paths))
@@ -70,23 +73,25 @@ class Explainer:
 
     def _surprise(self, parts: Parts, before: Situation | None, now: Situation) -> float:
         """Takes in the last step's error first."""
-        agent, outlook = parts.agent, parts.outlook
-        assert outlook is not None and parts.model is not None
-        if not outlook.usual.any():
+        agent, intervals = parts.agent, parts.intervals
+        assert intervals is not None and parts.model is not None
+        if not intervals.usual.any():
             if not self._warned:
                 message = "this model's errors are not measured yet, so its intervals are guesses and surprise is NaN"
                 warnings.warn(f"{message}: a round of learning on new steps measures them", stacklevel=4)
                 self._warned = True
             return np.nan
         if before is not None and not now.first[0]:
-            point = agent.actions.encode(torch.tensor(now.last.action, device=agent.device))
+            normalised = agent.actions.encode(torch.tensor(now.last.action, device=agent.device))
             z = parts.model.as_learned(agent.observe(before)[1])
-            forecast = outlook.forecast(agent.imagination.unroll(z, point[:, None, None], None))
-            seen = agent.model.nearest(agent.model.see(torch.tensor(now.obs, device=agent.device)), forecast.centre[0])
+            forecast = intervals.forecast(agent.imagination.unroll(z, normalised[:, None, None], None))
+            seen = agent.model.nearest(
+                agent.model.encode(torch.tensor(now.obs, device=agent.device)), forecast.centre[0]
+            )
             miss = (seen - forecast.centre[0])[0].abs()
-            miss /= outlook.half_widths(forecast)[0, 0] + 1e-30
-            self._errors = (1 - _RECENT) * self._errors + _RECENT * miss.clamp_max(STARTLING) / outlook.usual
+            miss /= intervals.half_widths(forecast)[0, 0] + 1e-30
+            self._errors = (1 - _RECENT) * self._errors + _RECENT * miss.clamp_max(STARTLING) / intervals.usual
             # Adaptive conformal inference (Gibbs and Candes, 2021): a miss widens the next, and a hit narrows them.
             missed = (miss > self._stretch).float() - (1 - COVERAGE)
             self._stretch = (self._stretch * (_ADAPT * missed).exp()).clamp(_LEAST, _MOST)
-        return float((self._errors * torch.ones_like(outlook.usual))[outlook.usual > 0].square().mean().sqrt())
+        return float((self._errors * torch.ones_like(intervals.usual))[intervals.usual > 0].square().mean().sqrt())

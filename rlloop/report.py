@@ -11,7 +11,7 @@ from rlloop.results.published import read_published
 from rlloop.results.runs import RETURN, find_runs, group_runs
 from rlloop.run.files import replacing, write_text
 from rlloop.support.errors import UserError
-from rlloop.support.schema import parse
+from rlloop.support.parsing import parse
 
 
 def _thresholds(envs: set[str], options: list[str], metric: str) -> dict[str, float | None]:

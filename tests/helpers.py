@@ -10,19 +10,19 @@ from gymnasium import spaces
 
 import rlloop
 from rlloop import train
-from rlloop.acting.agent import Situation
-from rlloop.assembly.build import Reference, build
-from rlloop.assembly.values import settle
+from rlloop.agent.agent import Situation
+from rlloop.backends.cpu import Fused
+from rlloop.backends.cuda import Graphed, Trimmed
+from rlloop.build.agent import Reference, build
+from rlloop.build.values import settle
+from rlloop.config.composition import compose
+from rlloop.config.recipes import Sizes
+from rlloop.config.schema import parse_config
 from rlloop.data.buffer import COLUMNS
 from rlloop.data.storage import stored_buffer
-from rlloop.fast.cpu import Fused
-from rlloop.fast.cuda import Graphed, Trimmed
 from rlloop.models.plant import Plant
 from rlloop.planners import cem
 from rlloop.run import checkpoint
-from rlloop.settings.composition import compose
-from rlloop.settings.config import parse_config
-from rlloop.settings.recipes import Sizes
 
 ROOT = Path(__file__).parent.parent
 # Small enough that a run takes a fraction of a second.
@@ -56,7 +56,7 @@ def settings(sizes, *overrides):
     return settle(parse_config(compose(["env=gym", *overrides])[0]), sizes)
 
 
-def accelerator(backend, device):
+def make_backend(backend, device):
     return {"torch": Reference(), "fused": Fused(True), "cuda_trimmed": Trimmed(), "cuda_graph": Graphed(device, True)}[
         backend
     ]
@@ -66,7 +66,7 @@ def make_parts(*overrides, backend="torch", states=3, action_space=None, device=
     """With value.kind=state, unless the overrides say otherwise."""
     both = (spaces.Box(-9, 9, (states,)) if space is None else space, action_space or spaces.Box(-1, 1, (2,)))
     config = settings(Sizes.of(*both), *TINY, "value.kind=state", *overrides)
-    return build(config, *both, [accelerator(backend, device)], device=device)
+    return build(config, *both, [make_backend(backend, device)], device=device)
 
 
 def first_decision(agent, obs, seed=0):
@@ -93,11 +93,11 @@ def scramble(parts, seed=0):
     model.net.layers[-1][1][:, model.heads.end] = -0.2
     model.can_end.fill_(1)
     if isinstance(model, Plant):
-        for tensor, size in ((model.centre, 1), (model.slopes, 0.05), (model.drift, 0.1)):
+        for tensor, size in ((model.centre, 1), (model.coefficients, 0.05), (model.drift, 0.1)):
             tensor.copy_(torch.randn(tensor.shape, generator=rng) * size)
         model.trust.fill_(0.5)
     if parts.value:
-        parts.value.prior.layers[-1][0].mul_(5)
+        parts.value.actor.layers[-1][0].mul_(5)
         parts.value.tensors()["units"].copy_(torch.tensor([1.0, 5.0, -50.0, 50.0]))
         parts.value.summit.fill_(3.4)
     return parts

@@ -20,9 +20,9 @@ from hydra.core.global_hydra import GlobalHydra
 
 import rlloop
 from rlloop import evaluate, train
+from rlloop.config.composition import compose
+from rlloop.config.overrides import listed
 from rlloop.run import logs
-from rlloop.settings.composition import compose
-from rlloop.settings.overrides import listed
 
 
 class Rig(toys.Point):

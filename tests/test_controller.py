@@ -8,9 +8,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 import rlloop
-from rlloop.acting.agent import Situation
+from rlloop.agent.agent import Situation
+from rlloop.config.loader import CONFIG_DIR
 from rlloop.run import checkpoint
-from rlloop.settings.loader import CONFIG_DIR
 
 PLANNERS = ["cem", "icem", "mppi", "random"]
 START = np.array([0.8, -0.5], np.float32)
@@ -44,7 +44,7 @@ def test_any_planner_solves_the_task_with_the_saved_budget(run, planner):
 def test_a_new_goal_needs_no_new_data(run):
     with pytest.warns(UserWarning, match="another reward"):
         controller = rlloop.load(run, overrides=["reward=toys.near_corner"])
-    assert controller._parts.accelerator.name == "fused"
+    assert controller._parts.backend.name == "fused"
     np.testing.assert_allclose(end_of_episode(controller)[0], 0.7, atol=0.1)
 
 

@@ -9,10 +9,10 @@ import pytest
 import yaml
 from helpers import ROOT, call
 
-from rlloop.settings.composition import compose
-from rlloop.settings.config import parse_config
-from rlloop.settings.loader import CONFIG_DIR
-from rlloop.settings.recipes import PLAIN
+from rlloop.config.composition import compose
+from rlloop.config.loader import CONFIG_DIR
+from rlloop.config.recipes import PLAIN
+from rlloop.config.schema import parse_config
 from rlloop.support.keys import dotted
 
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])

@@ -18,10 +18,10 @@ from helpers import POINT, ROOT, TINY, call, stored
 
 import rlloop
 from rlloop import export, train
-from rlloop.data import journal
-from rlloop.learners.schedule import Schedule
+from rlloop.data import replay_store
 from rlloop.run import checkpoint, logs
 from rlloop.support.seeding import derive_seed
+from rlloop.training.schedule import Schedule
 
 SPACES = (toys.Point.observation_space, toys.Point.action_space)
 SETTINGS = [*(override for override in TINY if not override.startswith("steps")), "hydra.run.dir=rig"]
@@ -105,7 +105,7 @@ def test_it_takes_over_from_another_controller_without_a_bump(acts):
             agent.record([step, 0], [0.9, -0.9], -1.0, [step + 1, 0])
             agent.update()
         assert agent.act([40, 0]) == pytest.approx([0.9, -0.9], abs=0.0501)
-        assert agent._actor.explorer.last.carry[0, :4].tolist() == [40, 0, 39, 0]
+        assert agent._behaviour.explorer.last.carry[0, :4].tolist() == [40, 0, 39, 0]
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_a_failure_in_the_background_is_raised_once_and_nothing_is_lost(monkeypa
     with rlloop.online(*SPACES, SETTINGS, background=True) as agent:
         with pytest.raises(ZeroDivisionError):
             wait_for(lambda: drive(agent, 1) is ...)
-        wait_for(lambda: (drive(agent, 1), not agent._actor.phase.warming_up)[1])
+        wait_for(lambda: (drive(agent, 1), not agent._behaviour.phase.warming_up)[1])
     with rlloop.online(*SPACES, SETTINGS) as again:
         assert again.steps == agent.steps >= 15
 
@@ -214,8 +214,8 @@ def test_it_stops_exploring_when_learning_keeps_failing(monkeypatch):
 def test_rows_reach_the_disk_between_saves_and_names_before_a_prune(monkeypatch):
     synced, sync = [], os.fsync
     monkeypatch.setattr(os, "fsync", lambda file: synced.append(os.fstat(file).st_ino) or sync(file))
-    monkeypatch.setattr(journal.Journal, "prune", lambda *_: synced.append("prune"))
-    monkeypatch.setattr(journal, "_SYNC_SECONDS", 0.01)
+    monkeypatch.setattr(replay_store.ReplayStore, "prune", lambda *_: synced.append("prune"))
+    monkeypatch.setattr(replay_store, "_SYNC_SECONDS", 0.01)
     with rlloop.online(*SPACES, SETTINGS) as agent:
         assert synced[synced.index("prune") - 1] == Path("rig").stat().st_ino
         for _ in range(2):

@@ -13,7 +13,7 @@ from helpers import TINY, call, learn, refusal, training_state
 
 import rlloop
 from rlloop import UserError, evaluate, export
-from rlloop.data import frames, ledger
+from rlloop.data import append_log, frames
 from rlloop.data.storage import logged_arrays, stored_buffer
 from rlloop.deploy import __main__ as deploy
 from rlloop.envs.columns import Columns
@@ -132,7 +132,7 @@ def test_it_learns_from_frames_alone_and_imagines_the_next():
 
 def test_a_resume_is_exact_though_the_ring_and_the_tags_have_wrapped(monkeypatch):
     monkeypatch.setattr(frames, "TAGS", 64)
-    monkeypatch.setattr(ledger, "_FILE_BYTES", 8000)
+    monkeypatch.setattr(append_log, "_FILE_BYTES", 8000)
     settings = ("buffer.capacity=30", "num_envs=2", "+env.kwargs.beside=true", "model.updates=0.1")
     learn(BAR, "whole", *settings, "steps=130")
     for steps in (46, 94, 130):

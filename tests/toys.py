@@ -154,7 +154,7 @@ class Constant:
 
 
 class Whole(Constant):
-    """Asks for the slope at its action, as a user's first gradient planner would."""
+    """Asks for the gradient at its action, as a user's first gradient planner would."""
 
     needs_gradients = True
 

@@ -13,23 +13,23 @@ from typing import Any
 
 import numpy as np
 
-from rlloop.acting.agent import Situation
-from rlloop.acting.episodes import Played, play
-from rlloop.acting.recorder import episode_metrics
+from rlloop.agent.agent import Situation
 from rlloop.api import load
-from rlloop.assembly.task import as_saved, env_maker
+from rlloop.config.composition import amend
+from rlloop.config.overrides import key_of, listed
+from rlloop.config.schema import Count, Positive, parse_config
 from rlloop.controller import Controller
 from rlloop.envs.flat import FlatEnv
 from rlloop.envs.opening import opened
 from rlloop.results import diagnostics, strip
 from rlloop.run import checkpoint, video
 from rlloop.run.files import write_text
-from rlloop.settings.composition import amend
-from rlloop.settings.config import Count, Positive, parse_config
-from rlloop.settings.overrides import key_of, listed
+from rlloop.runner.task import as_saved, env_maker
 from rlloop.support.errors import UserError
 from rlloop.support.keys import under
 from rlloop.support.machine import computing
+from rlloop.training.evaluation import Played, play
+from rlloop.training.recorder import episode_metrics
 
 _MAX_FRAMES, _TIMED_DECISIONS = 250, 300
 
@@ -80,7 +80,7 @@ def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
         "returns": returns.tolist(),
         "terminated": metrics["eval/terminated"],
         "success": metrics.get("eval/success"),
-        "coverage": diagnostics.coverage(agent, controller._parts.outlook, played),
+        "coverage": diagnostics.coverage(agent, controller._parts.intervals, played),
         "latency_ms": dict(zip(("median", "p99"), np.percentile(latencies, [50, 99]).tolist(), strict=True)),
     }
 

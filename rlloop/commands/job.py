@@ -11,11 +11,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from rlloop.assembly.training import train
+from rlloop.config.composition import resolve, to_plain
+from rlloop.config.schema import parse_config
 from rlloop.run import folder
 from rlloop.run.files import write_text
-from rlloop.settings.composition import resolve, to_plain
-from rlloop.settings.config import parse_config
+from rlloop.runner.training import train
 from rlloop.support.errors import UserError
 
 _LUCK = 0.05  # a gain of up to this share of the warm-up's return is none

@@ -14,9 +14,9 @@ from hydra.types import RunMode
 
 from rlloop.commands.job import job
 from rlloop.commands.sweep import naming_override
-from rlloop.settings.composition import using_hydra
-from rlloop.settings.loader import Loader
-from rlloop.settings.overrides import prepare
+from rlloop.config.composition import using_hydra
+from rlloop.config.loader import Loader
+from rlloop.config.overrides import prepare
 from rlloop.support.errors import UserError
 
 _INFO = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]

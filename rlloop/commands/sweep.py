@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
-from rlloop.settings.config import MAY_CHANGE
+from rlloop.config.schema import MAY_CHANGE
 from rlloop.support.keys import under
 
 _MAX_BYTES = 200  # file systems allow 255

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 from rlloop.support.errors import UserError
-from rlloop.support.schema import Range
+from rlloop.support.parsing import Range
 
 
 @dataclass

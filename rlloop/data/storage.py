@@ -9,15 +9,15 @@ from torch import Tensor
 
 from rlloop.data.buffer import COLUMNS, ReplayBuffer
 from rlloop.data.frames import FrameBuffer, Frames
-from rlloop.data.journal import Journal
+from rlloop.data.replay_store import ReplayStore
 from rlloop.envs.columns import Columns
 from rlloop.envs.spaces import rebuild
 
 
-def restore_buffer(buffer: ReplayBuffer, state: dict[str, Any], journal: Journal) -> None:
+def restore_buffer(buffer: ReplayBuffer, state: dict[str, Any], replay_store: ReplayStore) -> None:
     """Formats before 4 hold the rows in `state`. They are taken out of it, so that they are never in memory twice."""
     if "columns" not in state:
-        journal.load(state)
+        replay_store.load(state)
         return
     buffer._added, buffer._tails = state["added"], dict(state["tails"])
     buffer.size, buffer.pointer = state["size"], buffer._added % buffer.capacity
@@ -34,8 +34,8 @@ def stored_buffer(run: Path, contents: dict[str, Any]) -> ReplayBuffer:
         buffer: ReplayBuffer = FrameBuffer(rows, Frames(columns, config["num_envs"]), state["width"])
     else:
         buffer = ReplayBuffer(rows, state["observed"], state["width"])
-    restore_buffer(buffer, state, journal := Journal(run, buffer))
-    for step, continues in journal.later() if online else ():
+    restore_buffer(buffer, state, replay_store := ReplayStore(run, buffer))
+    for step, continues in replay_store.later() if online else ():
         if not continues:
             buffer.end_episode()
         buffer.add(*step)

@@ -4,17 +4,17 @@ from typing import Any
 
 import torch
 
-from rlloop.assembly.plants import Tracking
+from rlloop.agent.objective import TIE, ExpectedReturn
+from rlloop.build.problem import Tracking
 from rlloop.deploy.portable import DRAWS, TABLE, Portable
 from rlloop.envs.actions import OVERTRAVEL, BoxActions
-from rlloop.imagine.limits import Limits
-from rlloop.imagine.objective import TIE, ExpectedReturn
 from rlloop.models import gate
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN
 from rlloop.models.mlp import MLP
 from rlloop.models.plant import EDGE, OBSERVER, Plant
 from rlloop.models.ranges import LARGEST
 from rlloop.planners import CEM
+from rlloop.problem.constraints import Limits
 from rlloop.support.errors import UserError
 
 Numbers = dict[str, Any]  # whole numbers and floats become macros; tensors and lists, arrays
@@ -33,7 +33,7 @@ def numbers_of(portable: Portable) -> Numbers:
             raise UserError(f"format=c cannot hold {key}={given}: use format=onnx")
     numbers = _model(portable) | _actions(portable) | _value(portable) | _goal(portable) | _search(portable)
     numbers |= _checks(portable)
-    numbers["WIDEST"] = max(*numbers["MODEL_SIZES"][1:], *numbers["PRIOR_SIZES"][1:], *numbers["CRITIC_SIZES"][1:])
+    numbers["WIDEST"] = max(*numbers["MODEL_SIZES"][1:], *numbers["ACTOR_SIZES"][1:], *numbers["CRITIC_SIZES"][1:])
     lanes = min(_MOST_LANES, numbers["POPULATION"] if numbers["HORIZON"] else 1, _TILE_FLOATS // numbers["SIZE"])
     return numbers | {"LANES": 2 ** (lanes.bit_length() - 1), "DRAWS": DRAWS, "TABLE": TABLE}
 
@@ -66,7 +66,13 @@ def _model(portable: Portable) -> Numbers:
         "PLANT": plant is not None,
         "TRUST": float(plant.trust) if plant else 1.0,
     }
-    names = {"LINEAR_CENTRE": "centre", "SLOPES": "slopes", "DRIFT": "drift", "TO_REST": "to_rest", "MOVING": "moving"}
+    names = {
+        "LINEAR_CENTRE": "centre",
+        "COEFFICIENTS": "coefficients",
+        "DRIFT": "drift",
+        "TO_REST": "to_rest",
+        "MOVING": "moving",
+    }
     spans, weights = plant.spans() if plant else (_NOTHING.long(), _NOTHING)
     linear = {name: getattr(plant, attribute, _NOTHING) for name, attribute in names.items()}
     return numbers | linear | {"SPANS": spans, "SPAN_WEIGHTS": weights}
@@ -88,7 +94,7 @@ def _actions(portable: Portable) -> Numbers:
     actions, rate = portable.parts.actions, portable.parts.agent.rate
     box = actions if isinstance(actions, BoxActions) else None
     return {
-        **{"ACTIONS": actions.width, "POINTS": actions.size, "DISCRETE": box is None, "GROUPS": actions.groups},
+        **{"ACTIONS": actions.width, "INPUTS": actions.size, "DISCRETE": box is None, "GROUPS": actions.groups},
         **{"WHOLE": bool(box and box.whole), "COARSE": bool(box and box.coarse), "NEUTRAL": portable.neutral},
         **{name.upper(): getattr(box, name, _NOTHING) for name in ("high", "centre", "half")},
         **{"LOW": box.low if box else portable.neutral, "LIMITS_MOVE": rate is not None},
@@ -105,12 +111,12 @@ def _value(portable: Portable) -> Numbers:
         high = float(value.ceiling())
     return {
         "VALUED": value is not None,
-        "VALUE_LAYERS": len(value.prior.layers) if value else 1,
+        "VALUE_LAYERS": len(value.actor.layers) if value else 1,
         "CRITIC_NORM": bool(value and value.critics.norm),
         "CRITIC_SIZES": value.critics.sizes if value else [1, 1],
-        "PRIOR_SIZES": value.prior.sizes if value else [1, 1],
+        "ACTOR_SIZES": value.actor.sizes if value else [1, 1],
         "CRITIC_PARAMS": value.critics.params if value else _NOTHING,
-        "PRIOR_PARAMS": value.prior.params if value else _NOTHING,
+        "ACTOR_PARAMS": value.actor.params if value else _NOTHING,
         **{"VALUE_CENTRE": centre, "VALUE_SCALE": scale, "VALUE_LOW": low, "VALUE_HIGH": high, "TIE": TIE},
         "DOUBT": max(float(model.can_end), value.pessimism if value else 0.0),
     }
@@ -119,7 +125,7 @@ def _value(portable: Portable) -> Numbers:
 def _goal(portable: Portable) -> Numbers:
     agent, model = portable.parts.agent, portable.parts.model
     assert model is not None and isinstance(agent.objective, ExpectedReturn)
-    goal, limits = agent.imagination.goal, next((x for x in agent.objective.breaches if isinstance(x, Limits)), None)
+    goal, limits = agent.imagination.goal, next((x for x in agent.objective.violations if isinstance(x, Limits)), None)
     setpoints, (penalty, usual) = goal.reward.setpoints if isinstance(goal.reward, Tracking) else [], model.penalty()
     return {
         "DISCOUNT": float(goal.discount),
@@ -143,12 +149,12 @@ def _search(portable: Portable) -> Numbers:
     assert isinstance(planner, CEM)
     plan, free = planner.init(1), not (search.offsets or search.knots)
     known = search.proposals if free else 1
-    ladder = planner._ladder.beside(plan, plan.expand(-1, known, -1, -1))
+    scales = planner._scales.beside(plan, plan.expand(-1, known, -1, -1))
     return {
         **{"HORIZON": search.horizon, "STEPS": plan.shape[2], "COLUMNS": plan.shape[3], "OFFSETS": search.offsets},
         **{"KNOWN": known, "PROPOSALS": known * free, "SHAPES": search.knots.shapes if search.knots else 0},
         "SHAPE_TABLE": search.knots.table if search.knots else _NOTHING,
         **{"POPULATION": planner._population, "ITERATIONS": planner._iterations, "ELITES": planner._elites},
         **{"MOMENTUM": float(planner._momentum), "MIN_STD": float(planner._min_std), "RANK_WEIGHTS": planner._weights},
-        **{"LADDER": ladder, "LADDER_MEAN": float(ladder.mean()), "COLOUR": planner._noise._colour},
+        **{"SCALES": scales, "SCALES_MEAN": float(scales.mean()), "COLOUR": planner._noise._colour},
     }

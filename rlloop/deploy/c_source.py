@@ -85,7 +85,7 @@ def _declared(numbers: Numbers) -> str:
             array = _array(given).ravel()
             kind, items = "float" if array.dtype.kind == "f" else "int", ", ".join(map(_literal, array.tolist()))
             # C has no empty arrays, and a compiler that sees a short one warns of code that never runs.
-            size = len(array) or "SIZE + POINTS + 1"
+            size = len(array) or "SIZE + INPUTS + 1"
             lines.append(textwrap.fill(f"static const {kind} {name}[{size}] = {{{items or 0}}};", 120))
     return "\n".join(lines) + "\n"
 

@@ -80,8 +80,8 @@ def write_manual(portable: Portable, folder: Path, kind: str, prefix: str, memor
 
 def _observations(portable: Portable) -> Iterator[dict[str, Any]]:
     parts = portable.parts
-    assert parts.outlook is not None
-    seen, place = iter(parts.outlook.range.T.numpy()), 0
+    assert parts.intervals is not None
+    seen, place = iter(parts.intervals.range.T.numpy()), 0
     titles = iter(parts.config.signals.observed if parts.config.from_table else ())
     for name, leaf in _leaves(parts.observation_space, "observation"):
         if picture := picture_of(leaf):

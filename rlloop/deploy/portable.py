@@ -19,7 +19,7 @@ CYCLE = DRAWS - 1  # decisions after which the draws repeat
 TABLE = torch.randn(DRAWS, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
 
 
-class _Luck(TorchFunctionMode):
+class _TabulatedNoise(TorchFunctionMode):
     """Inside it, each draw is the next few of this decision's walk through the table."""
 
     def __init__(self, count: Tensor) -> None:
@@ -79,7 +79,7 @@ class Portable(torch.nn.Module):
 
         inputs = torch.cat([flat, previous, first.float()])[None]
         memory = plan.view(self._start.plan.shape).to(self._start.plan.dtype), carry[None]
-        with _Luck(count.long()):
+        with _TabulatedNoise(count.long()):
             outputs, next_plan, carry = agent.decide(inputs, *memory, torch.default_generator, self.optimism)
         action, stats = outputs[0, : actions.width], outputs[0, actions.width :]
         usable = sound & (gate.missed(carry) <= gate.max_missing).all() if gate else sound

@@ -30,13 +30,13 @@ def make_vectors(portable: Portable) -> Vectors:
     assert model is not None
     for episode in range(_EPISODES):
         spread = torch.rand(model.state_size, generator=rng) * 2 - 1
-        sight, state = model.decode(model.inputs.mean + spread * model.inputs.std), torch.zeros(sum(portable.sizes))
+        encoded, state = model.output(model.inputs.mean + spread * model.inputs.std), torch.zeros(sum(portable.sizes))
         for _ in range(_STEPS):
             previous = portable.neutral if episode % 2 else unknown
-            obs = portable.columns.enlarged(model.show(sight))
+            obs = portable.columns.enlarged(model.decode(encoded))
             action, after = portable(obs, previous, state)
             rows.append((obs, previous, state, action, after))
-            future = parts.agent.imagination.forecast(model.recall(sight[None], None), action[None, None])[0]
-            sight, state = future[:, 0, 1].mean(0).nan_to_num(0, 0, 0), after
+            future = parts.agent.imagination.forecast(model.recall(encoded[None], None), action[None, None])[0]
+            encoded, state = future[:, 0, 1].mean(0).nan_to_num(0, 0, 0), after
     reach = 2 * actions.half if isinstance(actions, BoxActions) else torch.ones(actions.width)
     return Vectors._make([*(torch.stack(column).numpy() for column in zip(*rows, strict=True)), 0.01 * reach.numpy()])

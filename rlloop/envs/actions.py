@@ -41,12 +41,12 @@ class BoxActions:
         self.low, self.high, self.centre, self.half, self._divisor = torch.tensor(rows, device=device)
 
     def encode(self, action: Tensor) -> Tensor:
-        """action[*,V] -> points[*,A]"""
+        """action[*,V] -> normalised[*,A]"""
         return (action - self.centre) / self._divisor
 
-    def decode(self, points: Tensor) -> Tensor:
-        """points[*,A] -> action[*,V]"""
-        action = torch.addcmul(self.centre, points, self.half).clamp(self.low, self.high)
+    def decode(self, normalised: Tensor) -> Tensor:
+        """normalised[*,A] -> action[*,V]"""
+        action = torch.addcmul(self.centre, normalised, self.half).clamp(self.low, self.high)
         return _straight_through(action, action.round()) if self.whole else action
 
     def allows(self, action: Tensor) -> Tensor:
@@ -60,12 +60,12 @@ class BoxActions:
         off, slack = (read - self.centre).abs(), 2 * OVERTRAVEL * self.half
         return (off <= self.half + slack) | ((read - last).abs() <= slack) | (last.isnan() & (off <= 5 * self.half))
 
-    def snap(self, points: Tensor) -> Tensor:
-        """points[*,A] -> the nearest points that can be applied."""
-        return self.encode(self.decode(points)) if self.coarse else points.clamp(-1, 1)
+    def snap(self, normalised: Tensor) -> Tensor:
+        """normalised[*,A] -> the nearest points that can be applied."""
+        return self.encode(self.decode(normalised)) if self.coarse else normalised.clamp(-1, 1)
 
-    def break_ties(self, points: Tensor, rng: Generator) -> Tensor:
-        return points
+    def break_ties(self, normalised: Tensor, rng: Generator) -> Tensor:
+        return normalised
 
     def to_env(self, action: np.ndarray) -> Any:
         """action[V] -> the env's action."""
@@ -105,12 +105,12 @@ class DiscreteActions:
         self._group = torch.tensor(np.repeat(np.arange(len(counts)), self.groups), device=device)
 
     def encode(self, action: Tensor) -> Tensor:
-        """action[*,V] -> points[*,A]: 1 for the choice, -1 for the rest."""
+        """action[*,V] -> normalised[*,A]: 1 for the choice, -1 for the rest."""
         return (action[..., self._group] == self._choice).float() * 2 - 1
 
-    def decode(self, points: Tensor) -> Tensor:
-        """points[*,A] -> action[*,V]"""
-        return torch.stack([part.argmax(-1) for part in points.split(self.groups, -1)], -1) + self._starts
+    def decode(self, normalised: Tensor) -> Tensor:
+        """normalised[*,A] -> action[*,V]"""
+        return torch.stack([part.argmax(-1) for part in normalised.split(self.groups, -1)], -1) + self._starts
 
     def allows(self, action: Tensor) -> Tensor:
         return (self.decode(self.encode(action)) == action).all(-1)
@@ -118,12 +118,14 @@ class DiscreteActions:
     def plausible(self, read: Tensor, last: Tensor) -> Tensor:
         return self.decode(self.encode(read)) == read
 
-    def snap(self, points: Tensor) -> Tensor:
-        return _straight_through(points, self.encode(self.decode(points)))
+    def snap(self, normalised: Tensor) -> Tensor:
+        return _straight_through(normalised, self.encode(self.decode(normalised)))
 
-    def break_ties(self, points: Tensor, rng: Generator) -> Tensor:
+    def break_ties(self, normalised: Tensor, rng: Generator) -> Tensor:
         """Clamping makes ties common, and argmax would give them all to the first choice."""
-        return points + 1e-3 * torch.rand(points.shape, generator=rng, dtype=torch.float32, device=points.device)
+        return normalised + 1e-3 * torch.rand(
+            normalised.shape, generator=rng, dtype=torch.float32, device=normalised.device
+        )
 
     def to_env(self, action: np.ndarray) -> Any:
         own = (action.astype(np.int64) + self._hidden).reshape(self.space.shape or ()).astype(self.space.dtype)
@@ -133,9 +135,9 @@ class DiscreteActions:
         return actions.reshape(len(actions), self.width) - self._hidden
 
 
-def _straight_through(points: Tensor, snapped: Tensor) -> Tensor:
-    """`snapped`, with the slope that it would have without the snapping, which leaves none."""
-    return snapped.detach() + (points - points.detach()) if points.requires_grad else snapped
+def _straight_through(normalised: Tensor, snapped: Tensor) -> Tensor:
+    """`snapped`, with the gradient that it would have without the snapping, which leaves none."""
+    return snapped.detach() + (normalised - normalised.detach()) if normalised.requires_grad else snapped
 
 
 Actions = BoxActions | DiscreteActions

@@ -39,9 +39,9 @@ def keeping_statistics(env: FlatEnv, spare: FlatEnv | None, make: Callable[[], F
         return [type(w).__name__ for w in wrappers] if data_equivalence(one, other) else []
 
 
-def _probe(env: FlatEnv, seed: int = 0, point: float = 0.0) -> list[float]:
+def _probe(env: FlatEnv, seed: int = 0, normalised: float = 0.0) -> list[float]:
     codec = make_actions(env.env.action_space, torch.device("cpu"))
-    action = codec.decode(point * torch.linspace(0.5, 1, codec.size, dtype=torch.float32)).numpy()
+    action = codec.decode(normalised * torch.linspace(0.5, 1, codec.size, dtype=torch.float32)).numpy()
     seen = env.reset(seed=seed)[0].tolist()
     for _ in range(_STEPS):
         obs, reward, *ends, _ = env.step(action)

@@ -1,1 +1,1 @@
-"""The networks. They are trained in `rlloop.learners`."""
+"""The networks. They are trained in `rlloop.training`."""

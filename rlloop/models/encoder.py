@@ -61,15 +61,15 @@ class Encoder:
         """A sight, its last change and an action, [M,*] -> the code's change, the reward and the end's logit."""
         return self._nets["seer"](inputs)
 
-    def see(self, obs: Tensor) -> Tensor:
-        """obs[M,O] -> sight[M,*]"""
+    def encode(self, obs: Tensor) -> Tensor:
+        """obs[M,O] -> encoded[M,*]"""
         vectors, pixels = self.columns.split(obs)
         code = self(self.normalise(pixels))
         return torch.cat([vectors, code], 1) if self.columns.vectors else code
 
-    def show(self, sight: Tensor) -> Tensor:
-        """sight[*,*] -> obs[*,O]"""
-        vectors, code = sight.split([self.columns.vectors, self.code], -1)
+    def decode(self, encoded: Tensor) -> Tensor:
+        """encoded[*,*] -> obs[*,O]"""
+        vectors, code = encoded.split([self.columns.vectors, self.code], -1)
         return self.columns.joined(vectors, (self.paint(code) / self.contrast + self.background).clamp(0, 255))
 
     @contextmanager

@@ -15,11 +15,11 @@ class FullyObserved:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def see(self, obs: Tensor) -> Tensor:
-        return self.encoder.see(obs) if self.encoder else obs
+    def encode(self, obs: Tensor) -> Tensor:
+        return self.encoder.encode(obs) if self.encoder else obs
 
-    def show(self, sight: Tensor) -> Tensor:
-        return self.encoder.show(sight) if self.encoder else sight
+    def decode(self, encoded: Tensor) -> Tensor:
+        return self.encoder.decode(encoded) if self.encoder else encoded
 
     def initial(self, batch: int) -> Tensor:
         return torch.zeros(batch, 0, dtype=torch.float32, device=self.device)
@@ -33,5 +33,5 @@ class FullyObserved:
     def nearest(self, obs: Tensor, other: Tensor) -> Tensor:
         return obs
 
-    def decode(self, z: Tensor) -> Tensor:
+    def output(self, z: Tensor) -> Tensor:
         return z

@@ -71,7 +71,11 @@ class Plant(Ensemble):
         self._not_load = 1 - torch.cat([zeros(sum(layout.sizes[:3])), zeros(layout.observed) + 1])
         self._learns_reward, self.two_views = learns_reward, learns_reward and bool(layout.setpoints)
         self.summary, inputs = layout.summary().to(self.device), len(self.causes)
-        self.centre, self.slopes, self.drift = zeros(inputs), zeros(inputs, layout.observed), zeros(layout.observed)
+        self.centre, self.coefficients, self.drift = (
+            zeros(inputs),
+            zeros(inputs, layout.observed),
+            zeros(layout.observed),
+        )
         self.to_rest = zeros(layout.observed, layout.action_size)  # a change -> the steady action that would cause it
         self.trust = zeros(())
         self.errors = zeros(CALIBRATED, layout.observed)  # root mean square, on rows that had not been trained on
@@ -81,7 +85,7 @@ class Plant(Ensemble):
 
     def tensors(self) -> dict[str, Tensor]:
         own = ("centre", "slopes", "drift", "to_rest", "trust", "errors", *["middle"] * bool(self.layout.periods))
-        return super().tensors() | {name: getattr(self, name) for name in own}
+        return super().tensors() | {name: getattr(self, name.replace("slopes", "coefficients")) for name in own}
 
     def initial(self, batch: int) -> Tensor:
         return self.centre.new_zeros(batch, self.state_size + (self.gate.size if self.gate else 0))
@@ -118,7 +122,7 @@ class Plant(Ensemble):
             angles = obs * (2 * torch.pi / self.periods.clamp_min(1e-30)) * (self.periods > 0)
             self.middle.copy_(angles.sin().sum(0).atan2(angles.cos().sum(0)).nan_to_num() / 2 / torch.pi * self.periods)
 
-    def decode(self, z: Tensor) -> Tensor:
+    def output(self, z: Tensor) -> Tensor:
         return z[..., : self.layout.observed]
 
     def normalise(self, z: Tensor) -> Tensor:
@@ -130,14 +134,14 @@ class Plant(Ensemble):
 
     def linear(self, z: Tensor, action: Tensor) -> Tensor:
         """z[*,Z], action[*,A] -> the change[*,O]"""
-        return (torch.cat([z, action], -1) - self.centre) @ self.slopes + self.drift
+        return (torch.cat([z, action], -1) - self.centre) @ self.coefficients + self.drift
 
     def unexplained(self, z: Tensor, action: Tensor, next_z: Tensor) -> Tensor:
         return (self.change(z, next_z) - self.linear(z, action)) * self.moving
 
     def change(self, z: Tensor, next_z: Tensor) -> Tensor:
         """-> [*,O], the shorter way round."""
-        return self.nearest(self.decode(next_z), self.decode(z)) - self.decode(z)
+        return self.nearest(self.output(next_z), self.output(z)) - self.output(z)
 
     def step(self, z: Tensor, action: Tensor, noise: Tensor | None = None) -> Prediction:
         obs, readings, actions, load = z.split(self.layout.sizes, -1)
@@ -165,12 +169,12 @@ class Plant(Ensemble):
 
     def _corrected(self, z: Tensor, memory: Tensor, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """Predicts a step, and takes in the reading. Innovations build up the load, which removes any steady offset."""
-        point = self._actions.encode(action.nan_to_num())
-        expected = self.step(*(x.expand(self.members, -1, -1) for x in (z, point))).state.mean(0)
+        normalised = self._actions.encode(action.nan_to_num())
+        expected = self.step(*(x.expand(self.members, -1, -1) for x in (z, normalised))).state.mean(0)
         seen, readings, actions, load = expected.split(self.layout.sizes, -1)
         estimate = self.nearest(obs, seen)
         if self.gate:
-            estimate, jump, memory = self.gate(memory, obs, estimate, seen, self.decode(z))
+            estimate, jump, memory = self.gate(memory, obs, estimate, seen, self.output(z))
             if jump is not None:  # an upset moves the level: it is neither a speed nor a load
                 seen, readings = seen + jump, readings + jump.repeat(1, self.history - 1)
         readings = torch.cat([estimate, readings], 1)
@@ -198,8 +202,8 @@ class Plant(Ensemble):
     def _at_rest(self, obs: Tensor, action: Tensor) -> Tensor:
         """obs[M,O] under action[M,V] for ever. Where that is NaN, under the action that would hold it there."""
 
-        def resting(point: Tensor) -> Tensor:
-            return torch.cat([obs.repeat(1, self.history), point.repeat(1, self.history - 1), 0 * obs], 1)
+        def resting(normalised: Tensor) -> Tensor:
+            return torch.cat([obs.repeat(1, self.history), normalised.repeat(1, self.history - 1), 0 * obs], 1)
 
         usual = self.centre[self.state_size :].expand(len(obs), -1)
         holding = (usual - self.linear(resting(usual), usual) @ self.to_rest).clamp(-1, 1)

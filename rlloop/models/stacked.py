@@ -42,5 +42,5 @@ class Stacked(Ensemble):
         lags = (-torch.cat([obs[:, None], past[..., :size]], 1).diff(dim=1), self._actions.encode(past[..., size:]))
         return torch.cat([obs, *(x.masked_fill(past[..., :1].isnan(), 0).flatten(1) for x in lags)], 1)
 
-    def decode(self, z: Tensor) -> Tensor:
+    def output(self, z: Tensor) -> Tensor:
         return z[..., : self._sizes[0]]

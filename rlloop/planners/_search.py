@@ -36,7 +36,7 @@ class Noise:
         return self.draw(mean.shape[0], count, rng).mul_(std).add_(mean)
 
 
-class Ladder:
+class DeviationScales:
     """Deviations that rise geometrically from top / ratio to top, one for each random candidate.
 
     Small ones refine the warm start and large ones escape it, so no task needs its own step size.

@@ -3,7 +3,7 @@
 import torch
 from torch import Generator, Tensor
 
-from rlloop.planners._search import Ladder, Noise, best, check, include, rank_weights, refit, shift
+from rlloop.planners._search import DeviationScales, Noise, best, check, include, rank_weights, refit, shift
 from rlloop.protocols import Score
 
 
@@ -35,7 +35,7 @@ class CEM:
         self._population, self._iterations = population, iterations
         self._elites = max(1, round(elite_fraction * population))
         self._weights = rank_weights(rank_decay, self._elites, device)
-        self._ladder = Ladder(init_std, std_ratio, population, device)
+        self._scales = DeviationScales(init_std, std_ratio, population, device)
         self._min_std, self._momentum = min_std, momentum
         self._noise = Noise(horizon, action_dim, noise_beta, device)
 
@@ -52,7 +52,7 @@ class CEM:
         self, objective: Score, plan: Tensor, rng: Generator, proposals: Tensor | None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """-> the last mean[B,1,H,A], its elites[B,K,H,A] and the statistics."""
-        mean, std, champion = plan, self._ladder.beside(plan, proposals), None
+        mean, std, champion = plan, self._scales.beside(plan, proposals), None
         draws = self._noise.draw(plan.shape[0], self._iterations * self._population, rng)
         for noise in draws.chunk(self._iterations, 1):
             candidates = include(torch.addcmul(mean, noise, std), mean, champion, proposals)

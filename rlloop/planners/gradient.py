@@ -1,4 +1,4 @@
-"""CEM, and then steps up the objective's slope."""
+"""CEM, and then steps up the objective's gradient."""
 
 import torch
 from torch import Generator, Tensor
@@ -64,12 +64,12 @@ class Gradient(CEM):
 
 
 def _uphill(objective: Score, plans: Tensor) -> Tensor:
-    """plans[B,K,H,A] -> the slope within the bounds, with its largest entry scaled to 1 so that units do not matter."""
+    """plans[B,K,H,A] -> the gradient within the bounds, with its largest entry scaled to 1 so that units do not matter."""
     with torch.enable_grad():
         free = plans.detach().requires_grad_()
         returns = objective(free)
         if not returns.requires_grad:
             return torch.zeros_like(plans)
-        slope = torch.autograd.grad(returns.sum(), free)[0].nan_to_num(0, 0, 0)
-    slope = slope.masked_fill(plans * slope.sign() >= 1, 0)
-    return slope / slope.abs().amax((2, 3), keepdim=True).clamp_min(1e-30)
+        gradient = torch.autograd.grad(returns.sum(), free)[0].nan_to_num(0, 0, 0)
+    gradient = gradient.masked_fill(plans * gradient.sign() >= 1, 0)
+    return gradient / gradient.abs().amax((2, 3), keepdim=True).clamp_min(1e-30)

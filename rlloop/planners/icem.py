@@ -3,7 +3,7 @@
 import torch
 from torch import Generator, Tensor
 
-from rlloop.planners._search import Ladder, Noise, best, check, include, rank_weights, refit, shift
+from rlloop.planners._search import DeviationScales, Noise, best, check, include, rank_weights, refit, shift
 from rlloop.protocols import Score
 
 
@@ -41,7 +41,7 @@ class ICEM:
         smallest = min(population, 2 * self._elites)
         self._populations = [max(smallest, int(population * decay**-i)) for i in range(iterations)]
         self._weights = rank_weights(rank_decay, self._elites, device)
-        self._ladder = Ladder(init_std, std_ratio, population, device)
+        self._scales = DeviationScales(init_std, std_ratio, population, device)
         self._min_std, self._momentum = min_std, momentum
         self._noise = Noise(horizon, action_dim, noise_beta, device)
 
@@ -51,7 +51,7 @@ class ICEM:
     def __call__(
         self, objective: Score, plan: Tensor, rng: Generator, proposals: Tensor | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        mean, kept, std = plan[:, :1], plan[:, 1:], self._ladder.beside(plan, proposals)
+        mean, kept, std = plan[:, :1], plan[:, 1:], self._scales.beside(plan, proposals)
         for population in self._populations:
             # Kept elites are scored again: a lucky draw of model noise must not keep one on top.
             candidates = include(self._noise.around(mean, std, population, rng), mean, kept, proposals)

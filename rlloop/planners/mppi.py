@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from rlloop.planners._search import Ladder, Noise, check, finite, include, shift
+from rlloop.planners._search import DeviationScales, Noise, check, finite, include, shift
 from rlloop.protocols import Score
 
 
@@ -30,7 +30,7 @@ class MPPI:
         check("temperature", temperature, 1e-6, 1e6)
         check("std", std, 1e-6, 10)
         self._population, self._iterations = population, iterations
-        self._temperature, self._ladder = temperature, Ladder(std, std_ratio, population, device)
+        self._temperature, self._scales = temperature, DeviationScales(std, std_ratio, population, device)
         self._noise = Noise(horizon, action_dim, noise_beta, device)
 
     def init(self, batch: int) -> Tensor:
@@ -39,7 +39,7 @@ class MPPI:
     def __call__(
         self, objective: Score, plan: Tensor, rng: Generator, proposals: Tensor | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        mean, std = plan, self._ladder.beside(plan, proposals)
+        mean, std = plan, self._scales.beside(plan, proposals)
         for _ in range(self._iterations):
             candidates = include(self._noise.around(mean, std, self._population, rng), mean, proposals)
             returns = finite(objective(candidates))

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlloop.acting.agent import Agent
-from rlloop.acting.episodes import Played
-from rlloop.models.outlook import AHEAD, Outlook
+from rlloop.agent.agent import Agent
+from rlloop.models.intervals import AHEAD, Intervals
 from rlloop.support.errors import require
+from rlloop.training.evaluation import Played
 
 _HORIZON, _STARTS, _PANELS = 40, 200, 6
 
@@ -22,12 +22,12 @@ def forecasts(agent: Agent, played: list[Played]) -> tuple[np.ndarray, np.ndarra
     return np.concatenate([obs, rewards[..., None]], -1), torch.cat([seen, paid[..., None]], -1).cpu().numpy()
 
 
-def coverage(agent: Agent, outlook: Outlook | None, played: list[Played]) -> dict[int, float]:
+def coverage(agent: Agent, intervals: Intervals | None, played: list[Played]) -> dict[int, float]:
     """The share of readings inside their intervals, one step ahead and as far ahead as is calibrated."""
-    assert outlook is not None
+    assert intervals is not None
     z, actions, obs, _ = _stretches(agent, played, AHEAD)
-    forecast = outlook.forecast(agent.imagination.unroll(z, agent.actions.encode(actions)[:, None], None))
-    inside = (torch.tensor(obs[:, 1:], device=agent.device) - forecast.centre).abs() <= outlook.half_widths(forecast)
+    forecast = intervals.forecast(agent.imagination.unroll(z, agent.actions.encode(actions)[:, None], None))
+    inside = (torch.tensor(obs[:, 1:], device=agent.device) - forecast.centre).abs() <= intervals.half_widths(forecast)
     return {steps: float(inside[:, steps - 1].float().mean()) for steps in (1, inside.shape[1])}
 
 
@@ -40,7 +40,7 @@ def _stretches(agent: Agent, played: list[Played], horizon: int) -> tuple[Tensor
     rewards = np.array([[np.nan, *episode.rewards[t : t + horizon]] for episode, t in starts])
     states = {id(episode): episode.states(agent) for episode in played}
     z = torch.stack([states[id(episode)][t : t + horizon + 1] for episode, t in starts])
-    return z[:, 0], actions, agent.model.decode(z).cpu().numpy(), rewards
+    return z[:, 0], actions, agent.model.output(z).cpu().numpy(), rewards
 
 
 def errors(real: np.ndarray, imagined: np.ndarray) -> dict[str, np.ndarray]:

@@ -112,11 +112,11 @@ def _read(path: Path, metric: str) -> Run:
     settings = {key: value for key, value in dotted(config).items() if not under(key, _IGNORED)}
     target = settings.pop("planner._target_")
     settings = {"planner": NAMES.get(target, target)} | settings
-    settings |= _origin(path, saved, str(summary["env"]))
+    settings |= _provenance(path, saved, str(summary["env"]))
     return Run(path, str(summary["env"]), config["seed"], settings, np.array(curve, float))
 
 
-def _origin(path: Path, saved: dict[str, Any], env: str) -> dict[str, str]:
+def _provenance(path: Path, saved: dict[str, Any], env: str) -> dict[str, str]:
     """What tells apart runs whose configs are alike: an env that Python made, or a dataset's contents."""
     origin = saved.get("training", {}).get("origin")
     if origin is None:  # nothing says which env a function made, so such a run stands alone

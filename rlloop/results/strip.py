@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlloop.acting.agent import Agent
-from rlloop.acting.episodes import Played
+from rlloop.agent.agent import Agent
 from rlloop.envs.columns import Columns
 from rlloop.support.errors import require
+from rlloop.training.evaluation import Played
 
 _AHEAD = (0, 1, 2, 3, 5, 7, 10, 15)
 
@@ -19,10 +19,10 @@ def figure(agent: Agent, columns: Columns, episode: Played) -> bytes:
     start = min(len(episode.actions) // 4, 10)
     ahead = [steps for steps in _AHEAD if start + steps <= len(episode.actions)]
     actions = torch.tensor(np.array(episode.actions[start : start + ahead[-1]]), device=agent.device)
-    sights = agent.imagination.forecast(episode.states(agent)[start : start + 1], actions[None])[0]
+    encoded = agent.imagination.forecast(episode.states(agent)[start : start + 1], actions[None])[0]
     real = torch.tensor(np.array([episode.observations[start + steps] for steps in ahead]))
     sides = [
-        columns.planes(columns.split(obs)[1]) for obs in (real, agent.model.show(sights[:, 0, ahead].mean(0)).cpu())
+        columns.planes(columns.split(obs)[1]) for obs in (real, agent.model.decode(encoded[:, 0, ahead].mean(0)).cpu())
     ]
     rows = [row for pair in zip(*sides, strict=True) for row in zip(("happened", "imagined"), pair, strict=True)]
     page = require("matplotlib.figure", "plots").Figure((1.5 * len(ahead), 1.6 * len(rows)), layout="constrained")

@@ -123,6 +123,6 @@ def test_whole_episodes_of_interleaved_envs():
 
 def test_a_copy_stores_its_own_rows():
     original = ReplayBuffer(3, 1, 1)
-    twin = copy.deepcopy(original)
-    twin.add([5], [0], 0, [6], False)
-    assert twin.states[0] == 5 and original.states[0] == 0
+    kernel = copy.deepcopy(original)
+    kernel.add([5], [0], 0, [6], False)
+    assert kernel.states[0] == 5 and original.states[0] == 0

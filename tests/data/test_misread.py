@@ -193,7 +193,7 @@ def test_a_jump_that_the_state_explains_is_kept():
 
 
 def test_the_default_capacity_makes_room_for_the_data(monkeypatch):
-    monkeypatch.setattr("rlloop.assembly.sizes.USUAL_CAPACITY", 500)
+    monkeypatch.setattr("rlloop.build.resources.USUAL_CAPACITY", 500)
     np.savez("log.npz", **pushed())
     for _ in range(2):  # the second goes on in the same folder
         call(train, *NO_ENV, "dataset=log.npz", "buffer.capacity=500", "hydra.run.dir=run")

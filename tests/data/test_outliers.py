@@ -6,9 +6,9 @@ from ovens import control, fit
 
 from experiments.oven import Oven, under_pi
 from rlloop import UserError
-from rlloop.data.excitation import shortcoming
 from rlloop.data.signals import Signals
 from rlloop.data.tables import Table
+from rlloop.identification.excitation import shortcoming
 
 SIGNALS = Signals(["PV"], ["SP"], [], ["OP"], "time", None, None, None)
 FAULTS = {

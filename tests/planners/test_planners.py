@@ -7,10 +7,10 @@ import torch
 from omegaconf import OmegaConf
 
 from rlloop import UserError
+from rlloop.config.loader import CONFIG_DIR
+from rlloop.config.recipes import PLAIN
 from rlloop.planners import CEM, ICEM, MPPI, Gradient, RandomShooting
 from rlloop.planners._search import Noise
-from rlloop.settings.loader import CONFIG_DIR
-from rlloop.settings.recipes import PLAIN
 
 BUDGET = {"horizon": 3, "population": 200, "iterations": 5}
 NAMES = {CEM: "cem", ICEM: "icem", MPPI: "mppi", RandomShooting: "random", Gradient: "gradient"}

@@ -46,20 +46,20 @@ static float clamp(float x, float low, float high) {
 
 /* ---- Random numbers: each decision walks through one table, from its own start and with its own stride. ---- */
 
-typedef struct { uint32_t start, stride, used; } Luck;
+typedef struct { uint32_t start, stride, used; } Draws;
 
-static uint32_t reserve(Luck *luck, uint32_t count) {
-    uint32_t first = luck->used;
-    luck->used = (first + count) % DRAWS;
+static uint32_t reserve(Draws *random, uint32_t count) {
+    uint32_t first = random->used;
+    random->used = (first + count) % DRAWS;
     return first;
 }
 
-static float normal(const Luck *luck, uint32_t place) {
-    return TABLE[(luck->start + place % DRAWS * luck->stride) % DRAWS];
+static float normal(const Draws *random, uint32_t place) {
+    return TABLE[(random->start + place % DRAWS * random->stride) % DRAWS];
 }
 
-static float uniform(const Luck *luck, uint32_t place) {
-    float x = 64 * normal(luck, place);
+static float uniform(const Draws *random, uint32_t place) {
+    float x = 64 * normal(random, place);
     return x - floorf(x);
 }
 
@@ -126,38 +126,38 @@ static void network(const Net *net, int member, int needed, const float *x, floa
 }
 
 static const Net MODEL = {MODEL_PARAMS, MODEL_SIZES, MODEL_LAYERS, MEMBERS, 0};
-static const Net PRIOR = {PRIOR_PARAMS, PRIOR_SIZES, VALUE_LAYERS, 1, 0};
+static const Net ACTOR = {ACTOR_PARAMS, ACTOR_SIZES, VALUE_LAYERS, 1, 0};
 static const Net CRITICS = {CRITIC_PARAMS, CRITIC_SIZES, VALUE_LAYERS, 2, CRITIC_NORM};
 
 /* ---- Actions. `apart` is the distance between two columns: LANES in a tile, or 1. ---- */
 
-static int largest(const float *points, int apart, int start, int count) {
+static int largest(const float *u, int apart, int start, int count) {
     int best = start;
-    for (int i = start + 1; i < start + count; i++) best = points[i * apart] > points[best * apart] ? i : best;
+    for (int i = start + 1; i < start + count; i++) best = u[i * apart] > u[best * apart] ? i : best;
     return best;
 }
 
-static void decode(const float *points, int apart, float *action) {
+static void decode(const float *u, int apart, float *action) {
     int start = 0;
     EACH(v, ACTIONS) {
         if (DISCRETE) {
-            action[v] = LOW[v] + (float)(largest(points, apart, start, GROUPS[v]) - start);
+            action[v] = LOW[v] + (float)(largest(u, apart, start, GROUPS[v]) - start);
             start += GROUPS[v];
         } else {
-            action[v] = clamp(CENTRE[v] + points[v * apart] * HALF[v], LOW[v], HIGH[v]);
+            action[v] = clamp(CENTRE[v] + u[v * apart] * HALF[v], LOW[v], HIGH[v]);
             if (WHOLE) action[v] = rintf(action[v]);
         }
     }
 }
 
-static void encode(const float *action, float *points, int apart) {
+static void encode(const float *action, float *u, int apart) {
     int start = 0;
     EACH(v, ACTIONS) {
         if (DISCRETE) {
-            EACH(k, GROUPS[v]) points[(start + k) * apart] = action[v] == LOW[v] + (float)k ? 1.0f : -1.0f;
+            EACH(k, GROUPS[v]) u[(start + k) * apart] = action[v] == LOW[v] + (float)k ? 1.0f : -1.0f;
             start += GROUPS[v];
         } else {
-            points[v * apart] = (action[v] - CENTRE[v]) / (HALF[v] > 0 ? HALF[v] : 1);
+            u[v * apart] = (action[v] - CENTRE[v]) / (HALF[v] > 0 ? HALF[v] : 1);
         }
     }
 }
@@ -226,7 +226,7 @@ static float gate(int o, float raw, float reading, float expected, float last, f
     return believed ? reading : clamp(expected, fminf(last, BOUND(FAMILIAR, 0)), fmaxf(last, BOUND(FAMILIAR, 1)));
 }
 
-/* ---- The model. A state z is the observation, and then any earlier readings, earlier points and loads. ---- */
+/* ---- The model. A state z is the observation, and then any earlier readings, earlier u and loads. ---- */
 
 static void normalise(const float *z, float *x) {
     EACH(i, SIZE) LANE {
@@ -236,20 +236,20 @@ static void normalise(const float *z, float *x) {
 }
 
 /* Moves a tile of states one step. `noise` is NULL or [PREDICTED]. heads[3] gets the reward, the end's, and the end. */
-static void step(int member, float *z, const float *points, const float *noise, float *heads) {
-    float x[(SIZE + POINTS) * LANES], seen[(SEEN + POINTS) * LANES], y[(2 * PREDICTED + 3) * LANES];
+static void step(int member, float *z, const float *u, const float *noise, float *heads) {
+    float x[(SIZE + INPUTS) * LANES], seen[(SEEN + INPUTS) * LANES], y[(2 * PREDICTED + 3) * LANES];
     float change[PREDICTED * LANES];
     normalise(z, x);
     EACH(o, PREDICTED) LANE AT(change, o) = PLANT ? DRIFT[o] + AT(z, SIZE - OBSERVED + o) : 0;
-    EACH(o, PREDICTED * PLANT) EACH(i, SIZE + POINTS) {
-        const float *input = i < SIZE ? z + i * LANES : points + (i - SIZE) * LANES;
-        LANE AT(change, o) = FMA(input[l] - LINEAR_CENTRE[i], SLOPES[i * OBSERVED + o], AT(change, o));
+    EACH(o, PREDICTED * PLANT) EACH(i, SIZE + INPUTS) {
+        const float *input = i < SIZE ? z + i * LANES : u + (i - SIZE) * LANES;
+        LANE AT(change, o) = FMA(input[l] - LINEAR_CENTRE[i], COEFFICIENTS[i * OBSERVED + o], AT(change, o));
     }
     EACH(view, VIEWS) { /* a plant's rewards may see the set-points, which its dynamics do not */
         float *inputs = PLANT ? seen : x;
         EACH(i, SEEN * PLANT) LANE AT(seen, i) = 0;
         EACH(i, SIZE * PLANT) LANE AT(seen, SPANS[i]) += AT(x, i) * SPAN_WEIGHTS[view * SIZE + i];
-        memcpy(inputs + SEEN * LANES, points, sizeof(float) * POINTS * LANES);
+        memcpy(inputs + SEEN * LANES, u, sizeof(float) * INPUTS * LANES);
         network(&MODEL, member, PREDICTED + 3 + (noise ? PREDICTED : 0), inputs, y);
         EACH(o, view ? 0 : PREDICTED) {
             LANE AT(change, o) += TRUST * FMA(AT(y, o), TARGET_STD[o], TARGET_MEAN[o]);
@@ -265,8 +265,8 @@ static void step(int member, float *z, const float *points, const float *noise, 
     if (PLANT && HISTORY > 1) {
         float *earlier = z + HISTORY * OBSERVED * LANES;
         memmove(z + OBSERVED * LANES, z, sizeof(float) * (HISTORY - 1) * OBSERVED * LANES);
-        for (int i = (HISTORY - 1) * POINTS - 1; i >= 0; i--)
-            LANE AT(earlier, i) = i < POINTS ? AT(points, i) : AT(earlier, i - POINTS);
+        for (int i = (HISTORY - 1) * INPUTS - 1; i >= 0; i--)
+            LANE AT(earlier, i) = i < INPUTS ? AT(u, i) : AT(earlier, i - INPUTS);
     }
     EACH(o, PREDICTED) LANE AT(z, o) += PLANT ? MOVING[o] * AT(change, o) : AT(change, o);
 }
@@ -275,38 +275,38 @@ static void fill(float *tile, const float *row, int count) { EACH(i, count) LANE
 
 /* A plant that has been at `obs` for ever: under `previous`, or else under the action that would hold it there. */
 static void rest(const float *obs, const float *previous, float *z) {
-    float point[POINTS], change[OBSERVED];
+    float u[INPUTS], change[OBSERVED];
     EACH(i, SIZE) z[i] = i < HISTORY * OBSERVED ? obs[i % OBSERVED] : 0;
-    EACH(a, POINTS * PLANT) point[a] = LINEAR_CENTRE[SIZE + a];
+    EACH(a, INPUTS * PLANT) u[a] = LINEAR_CENTRE[SIZE + a];
     EACH(o, OBSERVED * PLANT) {
         change[o] = DRIFT[o];
         EACH(i, SIZE - OBSERVED) {
-            float input = i < HISTORY * OBSERVED ? z[i] : point[(i - HISTORY * OBSERVED) % POINTS];
-            change[o] += (input - LINEAR_CENTRE[i]) * SLOPES[i * OBSERVED + o];
+            float input = i < HISTORY * OBSERVED ? z[i] : u[(i - HISTORY * OBSERVED) % INPUTS];
+            change[o] += (input - LINEAR_CENTRE[i]) * COEFFICIENTS[i * OBSERVED + o];
         }
     }
-    EACH(a, POINTS * PLANT) {
-        EACH(o, OBSERVED) point[a] -= change[o] * TO_REST[o * POINTS + a];
-        point[a] = clamp(point[a], -1, 1);
+    EACH(a, INPUTS * PLANT) {
+        EACH(o, OBSERVED) u[a] -= change[o] * TO_REST[o * INPUTS + a];
+        u[a] = clamp(u[a], -1, 1);
     }
-    if (!isnan(previous[0])) encode(previous, point, 1);
-    EACH(i, (HISTORY - 1) * POINTS * PLANT) z[HISTORY * OBSERVED + i] = point[i % POINTS];
+    if (!isnan(previous[0])) encode(previous, u, 1);
+    EACH(i, (HISTORY - 1) * INPUTS * PLANT) z[HISTORY * OBSERVED + i] = u[i % INPUTS];
 }
 
 /* Takes a reading into z, which holds the last state. `memory` is the gate's. */
 static void observe(const float *obs, const float *previous, int first, float *z, float *memory) {
-    float point[POINTS] = {0}, estimate[OBSERVED];
+    float u[INPUTS] = {0}, estimate[OBSERVED];
     EACH(o, OBSERVED) estimate[o] = obs[o] - turns(o, obs[o] - MIDDLE[o]);
-    if (!first) encode(previous, point, 1);
+    if (!first) encode(previous, u, 1);
     if (PLANT && first) {
         EACH(o, OBSERVED * GATED) open_gate(o, obs[o], memory);
         rest(estimate, previous, z);
     } else if (PLANT) { /* one-step errors build up the estimate of an unmeasured load */
-        float tile[SIZE * LANES], points[POINTS * LANES], heads[3 * LANES], expected[OBSERVED] = {0};
-        fill(points, point, POINTS);
+        float tile[SIZE * LANES], u[INPUTS * LANES], heads[3 * LANES], expected[OBSERVED] = {0};
+        fill(u, u, INPUTS);
         EACH(member, MEMBERS) {
             fill(tile, z, SIZE);
-            step(member, tile, points, NULL, heads);
+            step(member, tile, u, NULL, heads);
             EACH(o, OBSERVED) expected[o] += tile[o * LANES] / MEMBERS;
         }
         EACH(i, SIZE - OBSERVED) z[OBSERVED + i] = tile[(OBSERVED + i) * LANES];
@@ -319,11 +319,11 @@ static void observe(const float *obs, const float *previous, int first, float *z
             EACH(lag, HISTORY - 1) z[(lag + 1) * OBSERVED + o] += jump - whole;
             estimate[o] = reading - whole;
         }
-    } else { /* the last changes of the observation, and the last points */
+    } else { /* the last changes of the observation, and the last u */
         for (int i = SIZE - 1; i >= OBSERVED; i--) {
             int older = i - HISTORY * OBSERVED;
             if (first) z[i] = 0;
-            else if (older >= 0) z[i] = older < POINTS ? point[older] : z[i - POINTS];
+            else if (older >= 0) z[i] = older < INPUTS ? u[older] : z[i - INPUTS];
             else z[i] = i < 2 * OBSERVED ? obs[i - OBSERVED] - z[i - OBSERVED] : z[i - OBSERVED];
         }
     }
@@ -332,26 +332,26 @@ static void observe(const float *obs, const float *previous, int first, float *z
 
 /* ---- The value ---- */
 
-static void prior(const float *z, float *points) {
+static void actor(const float *z, float *u) {
     float x[SIZE * LANES];
     normalise(z, x);
-    network(&PRIOR, 0, POINTS, x, points);
+    network(&ACTOR, 0, INPUTS, x, u);
 }
 
 /* Gives each critic's output, and for discrete actions, the sum of their advantages. */
-static void judge(const float *z, float outputs[2][(1 + POINTS) * LANES], float *advantages) {
-    float x[(SIZE + POINTS) * LANES];
+static void judge(const float *z, float outputs[2][(1 + INPUTS) * LANES], float *advantages) {
+    float x[(SIZE + INPUTS) * LANES];
     normalise(z, x);
     if (!DISCRETE) {
-        network(&PRIOR, 0, POINTS, x, x + SIZE * LANES);
-        EACH(a, POINTS) LANE AT(x, SIZE + a) = clamp(AT(x, SIZE + a), -1, 1);
+        network(&ACTOR, 0, INPUTS, x, x + SIZE * LANES);
+        EACH(a, INPUTS) LANE AT(x, SIZE + a) = clamp(AT(x, SIZE + a), -1, 1);
     }
-    EACH(critic, 2) network(&CRITICS, critic, 1 + DISCRETE * POINTS, x, outputs[critic]);
-    EACH(a, POINTS * DISCRETE) LANE AT(advantages, a) = AT(outputs[0], 1 + a) + AT(outputs[1], 1 + a);
+    EACH(critic, 2) network(&CRITICS, critic, 1 + DISCRETE * INPUTS, x, outputs[critic]);
+    EACH(a, INPUTS * DISCRETE) LANE AT(advantages, a) = AT(outputs[0], 1 + a) + AT(outputs[1], 1 + a);
 }
 
 static void value(const float *z, float *values) {
-    float outputs[2][(1 + POINTS) * LANES], advantages[POINTS * LANES];
+    float outputs[2][(1 + INPUTS) * LANES], advantages[INPUTS * LANES];
     judge(z, outputs, advantages);
     LANE {
         float a = outputs[0][l], b = outputs[1][l];
@@ -368,32 +368,32 @@ static void value(const float *z, float *values) {
 
 typedef struct {
     const float *z, *previous;
-    Luck luck;
+    Draws random;
     int hopeless; /* whether no candidate of the last batch had a finite score */
 } Situation;
 
 typedef struct {
     const float *candidates; /* [count][LENGTH] */
-    int count, follows_prior;
+    int count, follows_actor;
     uint32_t ties, noise; /* the first of their random numbers */
 } Batch;
 
-/* The points that candidate n asks for at step h. `held` is its last action, for a limit on moves. */
-static void ask(const Situation *now, const Batch *batch, int n, int h, float *held, float *points) {
+/* The u that candidate n asks for at step h. `held` is its last action, for a limit on moves. */
+static void ask(const Situation *now, const Batch *batch, int n, int h, float *held, float *u) {
     const float *candidate = batch->candidates + n * LENGTH;
-    float start[POINTS] = {0}, action[ACTIONS];
+    float start[INPUTS] = {0}, action[ACTIONS];
     if (SHAPES && !isnan(now->previous[0])) encode(now->previous, start, 1);
-    EACH(a, POINTS) {
-        float point = SHAPES ? clamp(start[a], -1, 1) : candidate[h * POINTS + a];
-        EACH(s, SHAPES) point += SHAPE_TABLE[h * SHAPES + s] * 2 * powf(candidate[s * POINTS + a], 3);
-        if (DISCRETE) point += 1e-3f * uniform(&now->luck, batch->ties + (uint32_t)((n * HORIZON + h) * POINTS + a));
-        points[a * LANES] = SHAPES ? clamp(point, -1, 1) : point;
+    EACH(a, INPUTS) {
+        float u = SHAPES ? clamp(start[a], -1, 1) : candidate[h * INPUTS + a];
+        EACH(s, SHAPES) u += SHAPE_TABLE[h * SHAPES + s] * 2 * powf(candidate[s * INPUTS + a], 3);
+        if (DISCRETE) u += 1e-3f * uniform(&now->random, batch->ties + (uint32_t)((n * HORIZON + h) * INPUTS + a));
+        u[a * LANES] = SHAPES ? clamp(u, -1, 1) : u;
     }
-    if (LIMITS_MOVE && !batch->follows_prior) {
-        decode(points, LANES, action);
+    if (LIMITS_MOVE && !batch->follows_actor) {
+        decode(u, LANES, action);
         limit_move(action, held);
         memcpy(held, action, sizeof action);
-        encode(action, points, LANES);
+        encode(action, u, LANES);
     }
 }
 
@@ -401,19 +401,19 @@ typedef struct { /* one member's future, for each lane */
     float z[SIZE * LANES], last[LANES][ACTIONS], weight[LANES], alive[LANES];
 } Particle;
 
-/* One step of a particle. Adds its reward and its breach, and leaves in `points` what was applied. */
-static void advance(Particle *own, int member, int h, float *points, const float *noise,
-                    float *returns, float *breaches) {
+/* One step of a particle. Adds its reward and its violation, and leaves in `u` what was applied. */
+static void advance(Particle *own, int member, int h, float *u, const float *noise,
+                    float *returns, float *violations) {
     float heads[3 * LANES], cost[LANES] = {0}, paid[LANES] = {0}, action[ACTIONS];
-    EACH(a, POINTS * !DISCRETE) LANE AT(points, a) = clamp(AT(points, a), -1, 1);
+    EACH(a, INPUTS * !DISCRETE) LANE AT(u, a) = clamp(AT(u, a), -1, 1);
     if (DISCRETE || COARSE || CHARGES_MOVES) LANE {
-        decode(points + l, LANES, action);
-        if (DISCRETE || COARSE) encode(action, points + l, LANES);
+        decode(u + l, LANES, action);
+        if (DISCRETE || COARSE) encode(action, u + l, LANES);
         EACH(v, ACTIONS * CHARGES_MOVES)
             cost[l] += isnan(own->last[l][v]) ? 0 : MOVE_COST[v] * fabsf(action[v] - own->last[l][v]);
         memcpy(own->last[l], action, sizeof action);
     }
-    step(member, own->z, points, noise, heads);
+    step(member, own->z, u, noise, heads);
     EACH(i, TRACKED) LANE {
         float error = AT(own->z, i) - AT(own->z, SETPOINTS[i]);
         paid[l] -= fabsf(error - turns(i, error));
@@ -421,7 +421,7 @@ static void advance(Particle *own, int member, int h, float *points, const float
     EACH(o, OBSERVED * LIMITS_STATE) LANE {
         float margin = MARGINS[h * OBSERVED + o], x = AT(own->z, o);
         float beyond = fmaxf(x + margin - LIMIT_HIGH[o], LIMIT_LOW[o] - x + margin);
-        breaches[l] += own->alive[l] > 0 && beyond > 0 ? beyond * UNITS[o] : 0;
+        violations[l] += own->alive[l] > 0 && beyond > 0 ? beyond * UNITS[o] : 0;
     }
     LANE {
         int ended = CAN_END && AT(heads, 2) > 0;
@@ -447,13 +447,13 @@ static void doubt(const Particle *members, float change[MEMBERS][PREDICTED * LAN
     }
 }
 
-/* Sums of the returns and the breaches of the tile that starts at candidate `first`, over all particles.
- * With `applied`, it instead gives the points of the first particle, [count][LENGTH]. */
+/* Sums of the returns and the violations of the tile that starts at candidate `first`, over all particles.
+ * With `applied`, it instead gives the u of the first particle, [count][LENGTH]. */
 static void unroll(const Situation *now, const Batch *batch, int first,
-                   float *returns, float *breaches, float *applied) {
+                   float *returns, float *violations, float *applied) {
     EACH(p, applied ? 1 : PARTICLES) {
         Particle members[MEMBERS];
-        float held[LANES][ACTIONS], asked[POINTS * LANES], points[POINTS * LANES], noise[PREDICTED], values[LANES];
+        float held[LANES][ACTIONS], asked[INPUTS * LANES], u[INPUTS * LANES], noise[PREDICTED], values[LANES];
         float before[MEMBERS][PREDICTED * LANES], worth[MEMBERS][LANES];
         LANE memcpy(held[l], now->previous, sizeof held[l]);
         EACH(e, MEMBERS) {
@@ -464,18 +464,18 @@ static void unroll(const Situation *now, const Batch *batch, int first,
         EACH(h, HORIZON) {
             LANE ask(now, batch, first + l < batch->count ? first + l : first, h, held[l], asked + l);
             EACH(e, applied ? 1 : MEMBERS) {
-                if (batch->follows_prior) prior(members[e].z, points);
-                EACH(a, POINTS) LANE AT(points, a) = AT(asked, a) + (batch->follows_prior ? AT(points, a) : 0);
+                if (batch->follows_actor) actor(members[e].z, u);
+                EACH(a, INPUTS) LANE AT(u, a) = AT(asked, a) + (batch->follows_actor ? AT(u, a) : 0);
                 uint32_t draws = batch->noise + (uint32_t)((h * MEMBERS + e) * PARTICLES + p) * SIZE;
-                EACH(o, PREDICTED * NOISY) noise[o] = normal(&now->luck, draws + (uint32_t)o);
+                EACH(o, PREDICTED * NOISY) noise[o] = normal(&now->random, draws + (uint32_t)o);
                 if (DOUBTS) memcpy(before[e], members[e].z, sizeof before[e]);
                 if (DOUBTS) LANE worth[e][l] = members[e].weight[l] * members[e].alive[l];
-                advance(&members[e], e, h, points, NOISY ? noise : NULL, returns, breaches);
+                advance(&members[e], e, h, u, NOISY ? noise : NULL, returns, violations);
                 LANE members[e].weight[l] *= DISCOUNT;
             }
             if (DOUBTS && !applied) doubt(members, before, worth, returns);
-            if (applied) LANE EACH(a, first + l < batch->count ? POINTS : 0)
-                applied[(first + l) * LENGTH + h * POINTS + a] = isnan(AT(points, a)) ? 0 : AT(points, a);
+            if (applied) LANE EACH(a, first + l < batch->count ? INPUTS : 0)
+                applied[(first + l) * LENGTH + h * INPUTS + a] = isnan(AT(u, a)) ? 0 : AT(u, a);
         }
         EACH(e, applied ? 0 : MEMBERS * VALUED) {
             value(members[e].z, values);
@@ -484,42 +484,42 @@ static void unroll(const Situation *now, const Batch *batch, int first,
     }
 }
 
-static Batch batch_of(Situation *now, const float *candidates, int count, int follows_prior) {
-    Batch batch = {candidates, count, follows_prior, 0, 0};
-    batch.ties = reserve(&now->luck, (uint32_t)(DISCRETE * count * HORIZON * POINTS));
-    batch.noise = reserve(&now->luck, (uint32_t)NOISY * HORIZON * MEMBERS * PARTICLES * SIZE);
+static Batch batch_of(Situation *now, const float *candidates, int count, int follows_actor) {
+    Batch batch = {candidates, count, follows_actor, 0, 0};
+    batch.ties = reserve(&now->random, (uint32_t)(DISCRETE * count * HORIZON * INPUTS));
+    batch.noise = reserve(&now->random, (uint32_t)NOISY * HORIZON * MEMBERS * PARTICLES * SIZE);
     return batch;
 }
 
 /* ---- The search ---- */
 
-/* The prior's own rollout, and then ones that it steers back after a random first push. */
+/* The actor's own rollout, and then ones that it steers back after a random first push. */
 static void propose(Situation *now, float *known) {
     float offsets[ATLEAST1(PROPOSALS) * LENGTH] = {0}, unused[2][LANES] = {{0}};
-    uint32_t sizes = reserve(&now->luck, ATLEAST1(PROPOSALS) - 1);
-    uint32_t pushes = reserve(&now->luck, (ATLEAST1(PROPOSALS) - 1) * POINTS);
-    EACH(k, PROPOSALS - 1) EACH(a, POINTS) {
-        float size = 2 * expf(uniform(&now->luck, sizes + (uint32_t)k) * logf(0.03f));
-        offsets[(k + 1) * LENGTH + a] = size * normal(&now->luck, pushes + (uint32_t)(k * POINTS + a));
+    uint32_t sizes = reserve(&now->random, ATLEAST1(PROPOSALS) - 1);
+    uint32_t pushes = reserve(&now->random, (ATLEAST1(PROPOSALS) - 1) * INPUTS);
+    EACH(k, PROPOSALS - 1) EACH(a, INPUTS) {
+        float size = 2 * expf(uniform(&now->random, sizes + (uint32_t)k) * logf(0.03f));
+        offsets[(k + 1) * LENGTH + a] = size * normal(&now->random, pushes + (uint32_t)(k * INPUTS + a));
     }
     Batch batch = batch_of(now, offsets, PROPOSALS, 1);
     for (int first = 0; first < PROPOSALS; first += LANES) unroll(now, &batch, first, unused[0], unused[1], known);
 }
 
-/* Any breach outweighs any difference of returns. Ties go to the prior's plan, `known`. */
+/* Any violation outweighs any difference of returns. Ties go to the actor's plan, `known`. */
 static void score(Situation *now, const float *candidates, const float *known, float *scores) {
-    float returns[POPULATION + LANES] = {0}, breaches[POPULATION + LANES] = {0}, size = 0;
+    float returns[POPULATION + LANES] = {0}, violations[POPULATION + LANES] = {0}, size = 0;
     Batch batch = batch_of(now, candidates, POPULATION, OFFSETS);
     for (int first = 0; first < POPULATION; first += LANES)
-        unroll(now, &batch, first, returns + first, breaches + first, NULL);
+        unroll(now, &batch, first, returns + first, violations + first, NULL);
     EACH(n, POPULATION) {
-        returns[n] /= MEMBERS * PARTICLES, breaches[n] /= MEMBERS * PARTICLES;
+        returns[n] /= MEMBERS * PARTICLES, violations[n] /= MEMBERS * PARTICLES;
         if (isfinite(returns[n])) size = fmaxf(size, fabsf(returns[n]));
     }
     EACH(n, POPULATION) {
         float apart = 0;
         EACH(d, LENGTH * (VALUED && KNOWN && !SHAPES)) apart += square(candidates[n * LENGTH + d] - known[d]);
-        scores[n] = returns[n] - (breaches[n] + (breaches[n] > 0)) * (2 * size + VALUE_SCALE + 1e-20f);
+        scores[n] = returns[n] - (violations[n] + (violations[n] > 0)) * (2 * size + VALUE_SCALE + 1e-20f);
         scores[n] -= TIE * VALUE_SCALE * apart / LENGTH;
         if (!isfinite(scores[n])) scores[n] = -INFINITY;
     }
@@ -550,8 +550,8 @@ static void search(Situation *now, float *mean) {
     float known[ATLEAST1(KNOWN) * LENGTH] = {0}, candidates[POPULATION * LENGTH], scores[POPULATION];
     float std[LENGTH], best[LENGTH] = {0};
     if (PROPOSALS) propose(now, known);
-    uint32_t draws = reserve(&now->luck, (uint32_t)ITERATIONS * POPULATION * LENGTH);
-    EACH(d, LENGTH) std[d] = LADDER_MEAN;
+    uint32_t draws = reserve(&now->random, (uint32_t)ITERATIONS * POPULATION * LENGTH);
+    EACH(d, LENGTH) std[d] = SCALES_MEAN;
     EACH(iteration, ITERATIONS) {
         int own = iteration ? 2 : 1, kept = own + KNOWN < (POPULATION + 1) / 2 ? own + KNOWN : (POPULATION + 1) / 2;
         EACH(n, POPULATION) EACH(c, COLUMNS) {
@@ -559,12 +559,12 @@ static void search(Situation *now, float *mean) {
             float smooth[STEPS] = {0};
             uint32_t first = draws + (uint32_t)((iteration * POPULATION + n) * COLUMNS + c) * STEPS;
             EACH(k, n < kept ? 0 : STEPS) {
-                float white = normal(&now->luck, first + (uint32_t)k);
+                float white = normal(&now->random, first + (uint32_t)k);
                 EACH(h, STEPS) smooth[h] = FMA(white, COLOUR[k * STEPS + h], smooth[h]);
             }
             EACH(h, STEPS) {
                 int d = h * COLUMNS + c;
-                candidates[n * LENGTH + d] = clamp(given[d] + smooth[h] * (iteration ? std[d] : LADDER[n]), -1, 1);
+                candidates[n * LENGTH + d] = clamp(given[d] + smooth[h] * (iteration ? std[d] : SCALES[n]), -1, 1);
             }
         }
         score(now, candidates, known, scores);
@@ -573,25 +573,25 @@ static void search(Situation *now, float *mean) {
     }
 }
 
-/* Gives the point to act on, in a tile's first lane, and shifts the plan by a step. */
-static void choose(Situation *now, float *plan, float *points) {
-    float z[SIZE * LANES], outputs[2][(1 + POINTS) * LANES], action[ACTIONS];
+/* Gives the u to act on, in a tile's first lane, and shifts the plan by a step. */
+static void choose(Situation *now, float *plan, float *u) {
+    float z[SIZE * LANES], outputs[2][(1 + INPUTS) * LANES], action[ACTIONS];
     fill(z, now->z, SIZE);
-    EACH(a, POINTS) points[a * LANES] = 0;
-    if (OFFSETS || (!HORIZON && !DISCRETE)) prior(z, points);
+    EACH(a, INPUTS) u[a * LANES] = 0;
+    if (OFFSETS || (!HORIZON && !DISCRETE)) actor(z, u);
     if (!HORIZON && DISCRETE) {
-        judge(z, outputs, points);
-        decode(points, LANES, action);
-        encode(action, points, LANES);
+        judge(z, outputs, u);
+        decode(u, LANES, action);
+        encode(action, u, LANES);
     }
     if (!HORIZON) return;
     search(now, plan);
     if (SHAPES) {
         Batch batch = {plan, 1, 1, 0, 0};
-        ask(now, &batch, 0, 0, action, points);
+        ask(now, &batch, 0, 0, action, u);
         return;
     }
-    EACH(a, POINTS) points[a * LANES] += clamp(plan[a], -1, 1);
+    EACH(a, INPUTS) u[a * LANES] += clamp(plan[a], -1, 1);
     memmove(plan, plan + COLUMNS, sizeof(float) * (LENGTH - COLUMNS));
 }
 
@@ -607,7 +607,7 @@ static int hold(const float *previous, float *action) {
 
 int ACT_FUNCTION(const float *obs, const float *previous_action, float *state, float *action) {
     float *last = state + 1, *reading = last + ACTIONS, *plan = reading + OBSERVED, *carry = plan + LENGTH;
-    float previous[ACTIONS], z[SIZE] = {0}, points[POINTS * LANES], next_plan[LENGTH], *memory = carry + GATED * SIZE;
+    float previous[ACTIONS], z[SIZE] = {0}, u[INPUTS * LANES], next_plan[LENGTH], *memory = carry + GATED * SIZE;
     int first = !(state[0] >= 1 && state[0] < DRAWS), known = 1, sound = 1, failed = 0;
     EACH(v, ACTIONS) {
         float read = previous_action ? previous_action[v] : NAN, before = first ? NAN : last[v];
@@ -627,18 +627,18 @@ int ACT_FUNCTION(const float *obs, const float *previous_action, float *state, f
     EACH(i, MEMORY ? SIZE : 0) carry[i] = z[i];
     EACH(o, OBSERVED * GATED) failed = failed || KEPT(MISSED) > MAX_MISSING;
     EACH(d, LENGTH) next_plan[d] = first || SHAPES ? 0 : plan[d];
-    choose(&now, next_plan, points);
+    choose(&now, next_plan, u);
     if (failed || now.hopeless) {
         hold(previous, last);
         return hold(previous, action);
     }
 
-    uint32_t ties = reserve(&now.luck, POINTS);
-    EACH(a, POINTS) {
-        points[a * LANES] = isnan(points[a * LANES]) ? 0 : clamp(points[a * LANES], -1, 1);
-        if (DISCRETE) points[a * LANES] += 1e-3f * uniform(&now.luck, ties + (uint32_t)a);
+    uint32_t ties = reserve(&now.random, INPUTS);
+    EACH(a, INPUTS) {
+        u[a * LANES] = isnan(u[a * LANES]) ? 0 : clamp(u[a * LANES], -1, 1);
+        if (DISCRETE) u[a * LANES] += 1e-3f * uniform(&now.random, ties + (uint32_t)a);
     }
-    decode(points, LANES, last);
+    decode(u, LANES, last);
     limit_move(last, previous);
     memcpy(plan, next_plan, sizeof next_plan);
     memcpy(action, last, sizeof(float) * ACTIONS);

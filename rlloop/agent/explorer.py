@@ -1,0 +1,178 @@
+"""How the agent acts while it collects."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rlloop.agent.agent import Agent, Decision, Situation
+from rlloop.agent.trust_region import Region, TrustRegion
+from rlloop.agent.visit_counts import VisitCounts
+from rlloop.envs.actions import make_actions
+from rlloop.support.seeding import derive_seed
+
+Policy = Callable[[np.ndarray, np.ndarray], np.ndarray]  # obs[B,O], first[B] -> action[B,V]
+
+_DUE = 100.0  # more than any noise
+_FAR = 0.95  # the correlation of noise that is to reach distant states
+_DITHER, _SWITCHING = 0.1, 1.5  # of the changes of the noise, added to a user's policy: for a Box, and for choices
+_WARY = 0.3  # of a Box's dither, where there are limits: no model guards them yet
+
+
+class Phase(NamedTuple):
+    warming_up: bool = False
+    guarded: bool = False  # whether an action that is expected to break a limit gives way to the planner's
+    far: bool = False  # whether the warm-up's noise is slowed down
+    freedom: float = 1.0  # from 0, where planned actions keep within the warm-up's reach, to 1
+    trusted: bool = False  # whether the model has clearly beaten predicting no change, on rows that were new to it
+    ready: bool = True  # whether the planner may act on it
+    proven: bool = False  # whether it learned from data that showed what the actions do, and needs no caution
+    noise: float = 1.0  # the share of the exploration noise that is added
+
+
+@dataclass(frozen=True)
+class Exploration:
+    correlation: float = 0.0
+    bonus: float = 0.0
+    noise: float = 0.0
+    reach: float = 1.0  # the deviation of the warm-up's noise
+    policy: Policy | None = None
+    visit_counts: VisitCounts | None = None
+    has_limits: bool = False
+    trust_region: TrustRegion | None = None
+
+
+class Explorer:
+    """Correlated noise, or the user's policy, during the warm-up. Then planning, with a bonus for the members'
+    disagreement, plus noise."""
+
+    def __init__(self, agent: Agent, num_envs: int, seed: int, exploration: Exploration) -> None:
+        self.agent, self._seed, self.exploration = agent, seed, exploration
+        self._actions = make_actions(agent.actions.space, torch.device("cpu"))
+        self.last = agent.start(num_envs)
+        self._noise = self._next_noise = torch.zeros(num_envs, agent.actions.size, dtype=torch.float32)
+        self._decisions, self._fresh = 0, False
+        self._region = self._next_region = TrustRegion.start(self._noise)
+
+    def situation(self, obs: np.ndarray, first: np.ndarray, forget: bool = True) -> Situation:
+        """With `forget`, an episode's start has moved the actuator, as a simulator's reset does."""
+        return Situation(obs, first | self._fresh, self.last.forgetting(first) if forget else self.last)
+
+    def choose(self, now: Situation, phase: Phase, followed: bool = False, explore: bool = True) -> Decision:
+        """Nothing changes until `commit`, so a step that fails can be taken again."""
+        agent, exploration, seed = self.agent, self.exploration, derive_seed(self._seed, "act", self._decisions)
+        wanders, self._next_region = phase.warming_up and (explore or not phase.ready), self._region
+        cautious = exploration.trust_region is not None and self._region.reach < 1 and not phase.proven
+        if wanders or cautious:
+            carry, z = agent.observe(now)
+            if cautious and exploration.trust_region:
+                first, last = torch.tensor(now.first)[:, None], self._position(now)
+                self._next_region = exploration.trust_region.next(self._region, z, last, first, phase.trusted)
+        if wanders:
+            obs = self._believed(now.obs, carry, z)
+            correlation = max(exploration.correlation, phase.far * _FAR)
+            action = self._wandered(now._replace(obs=obs), seed, correlation, explore, cautious)
+            decision = Decision(action, now.last.plan, carry, {})
+        else:
+            began = time.perf_counter()
+            decision = self._planned(now, seed, exploration.bonus * explore, followed, cautious)
+            decision.stats["latency_ms"] = np.array([1e3 * (time.perf_counter() - began)])
+            if not (exploration.noise and explore):
+                return decision
+            share = phase.noise * (min(self._next_region.reach / exploration.noise, 1) if cautious else 1)
+            action = self._shaken(now.obs, decision.action, seed, phase.freedom, share)
+        action = self._within_rate(action, now)
+        # Far from the limits, an untrusted model's wide margins would only push the plant about.
+        guarded = phase.guarded and (not cautious or phase.trusted or self._next_region.near)
+        if guarded and not (safe := agent.forecast(now, decision._replace(action=action, monitor=None))[1]).all():
+            decision = self._planned(now, seed, 0.0, followed, cautious) if wanders else decision
+            action = np.where(safe[:, None], action, decision.action)
+        return decision._replace(action=action)
+
+    def commit(self, now: Situation, decision: Decision) -> None:
+        self._region = self._next_region
+        if self.exploration.visit_counts:
+            self.exploration.visit_counts.add(now.obs, self._actions.encode(torch.from_numpy(decision.action)))
+        self.last, self._noise, self._fresh = decision, self._next_noise, False
+        self._decisions += 1
+
+    def succeed(self, earlier: "Explorer") -> None:
+        """Go on from where another agent's explorer was. Its memory is of no use, so the plant is taken to rest."""
+        self.last, self._fresh = self.last._replace(action=earlier.last.action), True
+        self._noise, self._next_noise, self._decisions = earlier._noise, earlier._noise, earlier._decisions
+        self._region = self._next_region = earlier._region
+
+    def state_dict(self) -> dict[str, Any]:
+        last = {"action": torch.tensor(self.last.action), "plan": self.last.plan, "carry": self.last.carry}
+        own = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in last.items()}
+        own |= {"tally": self.exploration.visit_counts.table} if self.exploration.visit_counts else {}
+        own |= {"region": self._region._asdict()} if self.exploration.trust_region else {}  # type: ignore[dict-item]
+        return own | {"noise": self._noise, "decisions": self._decisions, "fresh": self._fresh}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Formats 1 and 2 have no action and no carry, and their models need neither."""
+        plan, carry = (state.get(name, self.last.carry).to(self.agent.device) for name in ("plan", "carry"))
+        # A gate's memory ends the carry, and starts empty in a run that had none.
+        carry = torch.nn.functional.pad(carry, (0, self.last.carry.shape[1] - carry.shape[1]))
+        region = Region(**state["region"]) if "region" in state else self._region._replace(reach=1.0)
+        self._region = self._next_region = region if state["decisions"] else self._region
+        self.last = Decision(np.asarray(state.get("action", self.last.action)), plan, carry, {})
+        self._noise = self._next_noise = state["noise"]
+        self._decisions, self._fresh = state["decisions"], state.get("fresh", False)
+        if self.exploration.visit_counts and "tally" in state:
+            self.exploration.visit_counts.table.copy_(state["tally"])
+
+    def _position(self, now: Situation) -> torch.Tensor:
+        """[B,A]: the last action's point, or NaN."""
+        action = torch.tensor(now.last.action)
+        return self._actions.encode(action).masked_fill(action.isnan().any(1, keepdim=True), torch.nan)
+
+    def _believed(self, obs: np.ndarray, carry: torch.Tensor, z: torch.Tensor) -> np.ndarray:
+        """The user's policy would act on a bad reading too."""
+        missed = self.agent.missed(carry)
+        return np.where(missed > 0, self.agent.model.output(z).cpu().numpy(), obs) if missed.any() else obs
+
+    def _within_rate(self, action: np.ndarray, now: Situation) -> np.ndarray:
+        rate = self.agent.rate
+        return rate.applied(torch.from_numpy(action), torch.tensor(now.last.action)).numpy() if rate else action
+
+    def _planned(self, now: Situation, seed: int, optimism: float, followed: bool, cautious: bool) -> Decision:
+        decision, codec = self.agent.act(now, seed, optimism, followed), self._actions
+        if not cautious or codec.groups:
+            return decision
+        self._next_region, normalised = TrustRegion.confine(
+            self._next_region, codec.encode(torch.from_numpy(decision.action))
+        )
+        return decision._replace(action=self._within_rate(codec.decode(normalised).numpy(), now))
+
+    def _wandered(self, now: Situation, seed: int, correlation: float, explore: bool, cautious: bool) -> np.ndarray:
+        codec, first = self._actions, torch.from_numpy(now.first)[:, None]
+        fresh = torch.empty_like(self._noise).normal_(generator=torch.Generator().manual_seed(seed))
+        self._next_noise = torch.where(first, fresh, correlation * self._noise + math.sqrt(1 - correlation**2) * fresh)
+        if self.exploration.policy is None:
+            normalised = self.exploration.reach * self._next_noise
+            if not explore:
+                normalised = self._position(now).nan_to_num(0.0)
+            elif cautious:
+                normalised = TrustRegion.wander(self._next_region, normalised, bool(codec.groups))
+            return codec.decode(normalised).numpy()
+        # Changes sum to little, so a controller that starts from the last action does not drift away.
+        size = _SWITCHING if codec.groups else _DITHER * (_WARY if self.exploration.has_limits else 1)
+        dither = size * explore * (self._next_noise - self._noise).masked_fill(first, 0)
+        return codec.decode(
+            codec.encode(torch.from_numpy(self.exploration.policy(now.obs, now.first))) + dither
+        ).numpy()
+
+    def _shaken(self, obs: np.ndarray, action: np.ndarray, seed: int, freedom: float, share: float) -> np.ndarray:
+        """action[B,V] plus noise on the planner's scale."""
+        codec, noise = self._actions, np.random.default_rng(seed).standard_normal(self._noise.shape, np.float32)
+        normalised = codec.encode(torch.from_numpy(action)) + torch.from_numpy(share * self.exploration.noise * noise)
+        if self.exploration.visit_counts:
+            normalised += _DUE * self.exploration.visit_counts.neglected(obs)
+        if (bound := self.exploration.reach + freedom * (1 - self.exploration.reach)) < 1 and not codec.groups:
+            normalised.clamp_(-bound, bound)
+        return codec.decode(normalised).numpy()

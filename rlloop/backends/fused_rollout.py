@@ -1,0 +1,111 @@
+"""The fused CPU rollout's torch face."""
+
+import threading
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlloop.agent.actor_critic import ActorCritic
+from rlloop.backends.kernels.plant import unroll_plant
+from rlloop.backends.kernels.rollout import unroll, unroll_threaded
+from rlloop.backends.kernels.simd import TILE
+from rlloop.envs.actions import Actions, BoxActions
+from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
+from rlloop.models.mlp import MLP
+from rlloop.models.plant import EDGE, Plant
+from rlloop.protocols import Trajectories
+
+_NO_NOISE = np.zeros((0, 1, 1, 1, 1), np.float32)
+_POOL = threading.Lock()  # Numba's workqueue layer aborts the process if two threads enter it
+
+
+class FusedRollout:
+    """Reads the live weights through NumPy views, so it is never stale. Uses as many threads as torch does."""
+
+    def __init__(self, model: Ensemble, actions: Actions, value: ActorCritic | None = None) -> None:
+        assert isinstance(model.net, MLP)
+        self._members, self._features = model.members, model.state_size + actions.size
+        self.model = (
+            model.net.params.numpy(),
+            np.array(model.net.sizes, np.int64),
+            model.inputs.tensors()["table"].numpy(),
+            model.targets.tensors()["table"].numpy(),
+            model.can_end.numpy(),
+            np.array(actions.groups, np.int64),
+            _grid(actions),
+            LOG_STD_LOW,
+            LOG_STD_SPAN,
+        )
+        self.actor = self._no_actor = (np.zeros(0, np.float32), np.zeros(1, np.int64))
+        if value is not None:
+            self.actor = (value.actor.params.numpy(), np.array(value.actor.sizes, np.int64))
+
+    def __call__(
+        self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_actor: bool, first_only: bool = False
+    ) -> Trajectories:
+        """With `first_only`, of one member, on one thread."""
+        batch, count, horizon, n_action = actions.shape
+        n_state, particles = z.shape[1], 1 if noise is None else noise.shape[3]
+        # The kernel checks no bounds, and a user's planner chooses these shapes.
+        if batch != z.shape[0] or n_state + n_action != self._features:
+            raise ValueError(f"actions {tuple(actions.shape)} do not fit states {tuple(z.shape)} and this model")
+        rows = batch * particles * count
+        out = torch.empty(
+            self._members, horizon + 1, n_state + n_action + 3, -(-rows // TILE) * TILE, dtype=torch.float32
+        ).numpy()
+        arguments = (
+            self.actor if follow_actor else self._no_actor,
+            _array(z),
+            _array(actions),
+            _NO_NOISE if noise is None else _array(noise),
+            out,
+        )
+        if first_only:
+            unroll(self.model, *arguments, 0, self._members)
+            out = out[:1]
+        else:
+            self._run(*arguments)
+        view = out[..., :rows].reshape(*out.shape[:3], batch, particles, count).transpose(1, 0, 3, 4, 5, 2)
+        steps = view[:-1]
+        columns = (view[..., :n_state], steps[..., n_state:-3], steps[..., -3], steps[..., -2], steps[..., -1])
+        return Trajectories(*map(torch.from_numpy, columns))
+
+    def _run(self, *arguments: Any) -> None:
+        threads = torch.get_num_threads()
+        if threads == 1 or not _POOL.acquire(blocking=False):
+            unroll(self.model, *arguments, 0, 1)
+            return
+        try:
+            shares = min(threads, getattr(numba.config, "NUMBA_NUM_THREADS", 1))
+            before = numba.get_num_threads()
+            numba.set_num_threads(shares)
+            unroll_threaded(self.model, *arguments, shares)
+            numba.set_num_threads(before)
+        finally:
+            _POOL.release()
+        torch.set_num_threads(threads)  # Numba's OpenMP pool may be torch's too
+
+
+class FusedPlantRollout(FusedRollout):
+    """On one thread."""
+
+    def __init__(self, model: Plant, actions: Actions, value: ActorCritic | None = None) -> None:
+        super().__init__(model, actions, value)
+        tensors = (model.centre, model.coefficients, model.drift, model.trust.view(1), model.moving, *model.spans())
+        self._plant, self._consulted = (*(x.numpy() for x in tensors), EDGE, model.history), model.consults_network
+
+    def _run(self, *arguments: Any) -> None:
+        unroll_plant(self.model, self._plant, *arguments, self._consulted() or len(arguments[3]) > 0)
+
+
+def _grid(actions: Actions) -> np.ndarray:
+    if not (isinstance(actions, BoxActions) and actions.coarse):
+        return np.zeros((3, 0), np.float32)
+    return np.array([actions.centre.numpy(), actions.half.numpy(), [actions.whole] * actions.size], np.float32)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(tensor.numpy(), np.float32)

@@ -1,0 +1,91 @@
+"""An assembled agent, with what it was made from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from rlloop.agent.actor_critic import ActorCritic
+from rlloop.agent.agent import Agent, Situation
+from rlloop.build.checks import refit
+from rlloop.config.schema import Config
+from rlloop.envs.actions import Actions
+from rlloop.envs.spaces import describe
+from rlloop.models.encoder import Encoder
+from rlloop.models.ensemble import Ensemble
+from rlloop.models.intervals import Intervals
+from rlloop.models.ranges import Ranges
+from rlloop.problem.constraints import Limits
+from rlloop.protocols import Backend
+from rlloop.run.formats import NEWER
+from rlloop.support.state import nest, restore, snapshot
+
+UNTRAINED = "this run has not learned enough to keep a plant safe: resume it until its warm-up is over"
+
+
+@dataclass(eq=False)
+class Parts:
+    config: Config
+    observation_space: Space
+    actions: Actions
+    agent: Agent
+    model: Ensemble | None  # None with known dynamics
+    value: ActorCritic | None
+    backend: Backend
+    intervals: Intervals | None
+    ranges: Ranges
+    limits: Limits | None
+    sample_time: float | None = None  # in seconds, if a table gave one
+    refusal: str | None = None  # why it must not act
+
+    @property
+    def encoder(self) -> Encoder | None:
+        return self.model.encoder if self.model else None
+
+    def tensors(self) -> dict[str, Tensor]:
+        learned = {"model": self.model, "value": self.value, "outlook": self.intervals}
+        return nest(**{name: part.tensors() for name, part in learned.items() if part})
+
+    def restore(self, contents: dict[str, Any]) -> None:
+        """From a checkpoint's."""
+        restore(self.tensors(), contents["weights"], NEWER)
+        self.sample_time = contents.get("sample_time")
+        if self.intervals and "outlook.range" not in contents["weights"]:
+            self.intervals.guess_range()
+        untrained = self.config.is_guarded and self.model is not None and not self.model.inputs.count.any()
+        self.refusal = contents.get("refusal") or (UNTRAINED if untrained else None)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Works out what follows from the weights. Call it when they have changed."""
+        model, intervals = self.model, self.intervals
+        assert model is not None and intervals is not None
+        if not model.encoder:  # a code's range says nothing of the readings
+            refit(self.config, model, intervals, self.ranges)
+        if self.limits and model.inputs.count.any() and not intervals.spreads.any():
+            spread = torch.randn(32, model.state_size, generator=torch.Generator().manual_seed(0)).to(model.device)
+            with torch.no_grad():  # none were measured, so those of states like the data's must do
+                still = spread.new_zeros(len(spread), 1, len(intervals.spreads), self.actions.size)
+                paths = self.agent.imagination.unroll(model.inputs.mean + spread * model.inputs.std, still, None)
+                intervals.spreads.copy_(intervals.forecast(paths).spread.median(0).values.nan_to_num(0, 0))
+
+    def contents(self, offline: bool) -> dict[str, Any]:
+        """The part of a checkpoint that a controller needs."""
+        return {
+            "config": self.config.plain(),
+            "spaces": [describe(self.observation_space), describe(self.actions.space)],
+            "weights": snapshot(self.tensors()),
+            "offline": offline,
+            "sample_time": self.sample_time,
+            "refusal": self.refusal,
+        }
+
+    def dry_run(self, obs: np.ndarray, optimism: float = 0.0, wholly: bool = False) -> None:
+        """One throwaway decision on obs[B,O]: it compiles, and tries the user's code. `wholly` adds a forecast."""
+        now = Situation(obs, np.ones(len(obs), bool), self.agent.start(len(obs)))
+        decision = self.agent.act(now, 0, optimism)
+        if wholly:
+            self.agent.forecast(now, decision)

@@ -1,0 +1,1 @@
+"""System identification: fitting a plant's nominal model, and judging its log."""

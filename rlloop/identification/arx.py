@@ -1,0 +1,118 @@
+"""Least squares for a plant's linear part, and the choice of its history and of a horizon."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlloop.models.plant import CALIBRATED, Layout
+
+_RIDGE = 1e-5  # on standardised inputs
+_NEARLY_STABLE = 1.02  # a plant that grows more slowly than this in a step is taken to be stable, and misjudged
+_HISTORIES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
+_ENOUGH = 16  # where any memory helps, this much filters noise and improves long forecasts, though not the next step
+_FOLDS, _ROWS, _WEIGHTS = 5, 20_000, 1000
+
+
+class Fit(NamedTuple):
+    centre: Tensor  # [Z+A]
+    coefficients: Tensor  # [Z+A,O]
+    drift: Tensor  # [O]
+
+
+def products(inputs: Tensor, changes: Tensor, weights: Tensor | float = 1.0) -> Tensor:
+    """inputs[M,F], changes[M,O], weights[M,1] -> [1+F,1+F+O], all that a fit needs. Those of several batches add up."""
+    table = torch.cat([torch.ones_like(inputs[:, :1]), inputs, changes], 1).double()
+    return (table[:, : 1 + inputs.shape[1]] * weights).T @ table
+
+
+def solve(sums: Tensor, layout: Layout) -> Fit:
+    count = len(sums) - 1
+    means = sums[0, 1:] / sums[0, 0]
+    moments = sums[1:, 1:] / sums[0, 0] - means[:count, None] * means
+    variance = moments.diagonal()
+    used = layout.causes().to(sums) * (variance > 1e-13 * means[:count].square() + 1e-30)
+    inverse = (used * variance.clamp_min(1e-30).rsqrt())[:, None]
+    standardised = inverse * moments[:, :count] * inverse.T + _RIDGE * torch.eye(count).to(sums)
+    coefficients = inverse * torch.linalg.solve(standardised, inverse * moments[:, count:])
+    held = [*layout.setpoints, *layout.disturbances]
+    coefficients[:, held], drift = 0, means[count:].index_fill(0, torch.tensor(held).to(sums).long(), 0)
+    return Fit(means[:count], _stabilised(coefficients, layout), drift)
+
+
+def steady_gain(coefficients: Tensor, layout: Layout) -> Tensor:
+    """[A,O]: the change that each action adds when it has been held for the whole history."""
+    _, _, past, _, now = coefficients.split([*layout.sizes, layout.action_size])
+    return now + past.view(-1, layout.action_size, layout.observed).sum(0)
+
+
+def step_responses(coefficients: Tensor, layout: Layout, steps: int) -> Tensor:
+    """[steps,A,O]: from rest, after each action in turn rises by 1 on the planner's scale."""
+    action = torch.eye(layout.action_size).to(coefficients)
+    readings, actions = (action.new_zeros(len(action), n * layout.history) for n in (layout.observed, len(action)))
+    responses = []
+    for _ in range(steps):
+        obs = readings[:, : layout.observed]
+        actions = torch.cat([action, actions[:, : -len(action)]], 1)
+        responses.append(obs + torch.cat([readings, actions[:, len(action) :], 0 * obs, action], 1) @ coefficients)
+        readings = torch.cat([responses[-1], readings[:, : -layout.observed]], 1)
+    return torch.stack(responses)
+
+
+def identify(obs: Tensor, normalised: Tensor, ages: Tensor, known: Tensor, layout: Layout) -> tuple[int, int]:
+    """obs[N,O] and normalised[N,A] -> a history and a horizon.
+
+    ages[N] count the earlier rows in a segment, and known[N] is whether the step to the next row was measured.
+    Histories are compared by their one-step errors on blocks of time that they were not fitted to. Errors further
+    ahead would mislead on a closed loop, whose later actions answer the disturbances.
+    """
+    channels = layout.observed + layout.action_size
+    # A history leaves half of the known steps, and five for each weight.
+    usable = [(k, ((ages >= k - 1) & known).nonzero()[:, 0]) for k in _HISTORIES]
+    options = [
+        (k, rows)
+        for k, rows in usable
+        if k == 1 or (len(rows) >= max(5 * k * channels, len(usable[0][1]) / 2) and k * channels <= _WEIGHTS)
+    ]
+    rows = options[-1][1][:: -(-len(options[-1][1]) // _ROWS)]
+    changes, errors, fits = (obs[rows + 1] - obs[rows]).double(), {}, {}
+    for k, _ in options:
+        lagged, shape = rows[:, None] - torch.arange(k), layout._replace(history=k)
+        parts = [obs[lagged].flatten(1), normalised[lagged[:, 1:]].flatten(1), 0 * obs[rows], normalised[rows]]
+        folds = list(zip(torch.cat(parts, 1).double().chunk(_FOLDS), changes.chunk(_FOLDS), strict=True))
+        sums = [products(*fold) for fold in folds]
+        whole = torch.stack(sums).sum(0)
+        misses = []
+        for (inputs, wanted), own in zip(folds, sums, strict=True):
+            centre, coefficients, drift = solve(whole - own if len(folds) > 1 else whole, shape)
+            misses.append((inputs - centre) @ coefficients + drift - wanted)
+        spread = torch.cat(misses).square().mean(0) + 1e-6 * changes.square().mean(0) + 1e-30
+        errors[k], fits[k] = float(spread[layout.outputs].log().mean()) / 2, solve(whole, shape)
+    best = min(errors.values())
+    history = 1 if errors[1] < best + 0.02 else next(k for k in errors if errors[k] < best + 0.01)
+    history = history if history == 1 else max(history, *(k for k in errors if k <= _ENOUGH))
+    responses = step_responses(fits[history].coefficients, layout._replace(history=history), 3 * CALIBRATED)
+    return history, _horizon(responses / obs.double().std(0).nan_to_num(1.0).clamp_min(1e-30))
+
+
+def _horizon(responses: Tensor) -> int:
+    """Until half of each action's effect has come. Further ahead, a plan of few moves turns sluggish."""
+    sizes = responses.nan_to_num(0, 0, 0).abs().amax(2)
+    reached = (sizes >= 0.5 * sizes.amax(0)).int().argmax(0).max()
+    return int(reached.add(1).clamp(10, 100))
+
+
+def _stabilised(coefficients: Tensor, layout: Layout) -> Tensor:
+    size, lags = layout.observed, layout.history
+    own = coefficients[: size * lags].view(lags, size, size)[:, layout.outputs][:, :, layout.outputs]
+    count = own.shape[1]
+    own[0] += torch.eye(count).to(own)
+    companion = torch.cat([own.flatten(0, 1), torch.eye(lags * count, (lags - 1) * count).to(own)], 1)
+    growth = float(torch.linalg.eigvals(companion).abs().max())
+    if not 1 < growth < _NEARLY_STABLE:
+        return coefficients
+    own *= ((0.9999 / growth) ** torch.arange(1, lags + 1).to(own))[:, None, None]  # which scales every pole alike
+    own[0] -= torch.eye(count).to(own)
+    outputs = torch.tensor(layout.outputs, device=coefficients.device)
+    coefficients[: size * lags].view(lags, size, size)[:, outputs[:, None], outputs] = own
+    return coefficients

@@ -1,0 +1,66 @@
+"""Whether a run may be trusted to act: the verdict on its log, and how far its model has come."""
+
+import numpy as np
+import torch
+
+from rlloop.build.parts import Parts
+from rlloop.config.schema import Config
+from rlloop.data.buffer import ReplayBuffer
+from rlloop.data.regression import ages_of
+from rlloop.data.signals import Signals
+from rlloop.data.tables import Log, Table
+from rlloop.identification.excitation import shortcoming
+from rlloop.identification.learner import PlantLearner
+from rlloop.models.plant import Layout, Plant
+from rlloop.results.fit import SCARCELY
+
+_ROWS = 5000
+
+
+def before_fitting(config: Config, table: Table) -> str | None:
+    """Why the log cannot give a controller, if it cannot."""
+    return shortcoming(table.log, config.signals, _tracked(config))
+
+
+def after_fitting(config: Config, learner: PlantLearner) -> str | None:
+    """The outputs with set-points must each be forecast better than by no change; without any, one output must."""
+    held_out, count = learner.held_out(), _tracked(config) or len(config.signals.outputs)
+    if not len(held_out["model"]):
+        return None
+    poor = (held_out["model"] >= SCARCELY * held_out["no_change"]).all(0)[:count].tolist()
+    if not (any(poor) if _tracked(config) else all(poor)):
+        return None
+    names = ", ".join(np.compress(poor, config.signals.observed[:count]))
+    return f"the model forecasts {names} no better than predicting no change: check the tags, or log larger moves"
+
+
+def shows_effects(buffer: ReplayBuffer, layout: Layout) -> bool:
+    """Whether a loop's newest rows would pass as a log."""
+    rows, columns = buffer._newest(_ROWS), [*layout.outputs, *layout.setpoints, *layout.disturbances]
+    obs, actions, after = (x[rows].cpu().double().numpy() for x in (buffer.states, buffer.actions, buffer.next_states))
+    places, joined = np.arange(len(obs)), (after[:-1] == obs[1:]).all(1)
+    if joined.sum() < 20 or not np.ptp(actions, axis=0).all():
+        return False
+    ages, every = ages_of(joined), np.ones(len(obs), bool)
+    log = Log(obs[:, columns], actions, 0 * places, ~every, ages, every, places, len(obs), None, [])
+    roles = (layout.outputs, layout.setpoints, layout.disturbances, range(-actions.shape[1], 0))
+    outputs, setpoints, disturbances, names = (list[int | str](role) for role in roles)
+    periods = {str(i): period for i, period in enumerate(layout.periods) if period}
+    signals = Signals(outputs, setpoints, disturbances, names, None, None, None, None, periods=periods)
+    return shortcoming(log, signals, 0) is None
+
+
+def relative_error(parts: Parts) -> float:
+    """The model's held-out error over that of no change: of the worst limited column, or else of the median one."""
+    assert parts.intervals is not None
+    errors = parts.intervals.relative_error
+    varies = parts.intervals.range[:, : len(errors)].diff(dim=0)[0] > 0
+    varies &= parts.model.moving > 0 if isinstance(parts.model, Plant) else True
+    limited = varies & (parts.limits.low.isfinite() | parts.limits.high.isfinite() if parts.limits else False)
+    if not varies.any():
+        return 1.0
+    return float(errors[limited].max() if limited.any() else torch.quantile(errors[varies], 0.5))
+
+
+def _tracked(config: Config) -> int:
+    return 0 if config.reward or config.signals.reward else len(config.signals.setpoints)

@@ -1,0 +1,118 @@
+"""Fits the ensemble to real steps."""
+
+import math
+
+import torch
+from torch import Generator, Tensor
+
+from rlloop.models.ensemble import Ensemble
+from rlloop.protocols import Backend, Metrics, Sampler, Steps
+from rlloop.support.state import nest
+from rlloop.training.experience import Experience
+from rlloop.training.losses import dynamics_loss
+from rlloop.training.optimiser import falling_rates
+from rlloop.training.spikes import Spikes
+
+_END_SHARE = 16  # up to one row in this many is drawn from the terminations and the steps just before them
+
+
+class DynamicsLearner:
+    def __init__(
+        self,
+        model: Ensemble,
+        experience: Experience,
+        backend: Backend,
+        batch_size: int,
+        learning_rate: float,
+        weight_decay: float,
+        spikes: Spikes | None = None,
+    ) -> None:
+        self._model, self._experience, self._spikes = model, experience, spikes
+        self._batch_size, self._learning_rate = batch_size, learning_rate
+        self._chunk = experience.chunk
+        self._optimiser = backend.optimiser(model.net, weight_decay)
+        self._kernel = backend.steps("dynamics")
+        self.step = backend.compile(self._step, [model.net.params, *self.tensors().values()])
+
+    def tensors(self) -> dict[str, Tensor]:
+        return nest(adam=self._optimiser.tensors(), spikes=self._spikes.tensors() if self._spikes else {})
+
+    def observe(self, source: Sampler) -> None:
+        """Take new rows into the normalisers. Call it once for each row."""
+        model, heads = self._model, self._model.heads
+        for piece in source.pieces(self._chunk):
+            steps, targets, weights = self._read(piece)
+            model.inputs.update(steps.states)
+            model.targets.update(targets, weights)
+            if self._spikes:
+                self._spikes.downweight((targets * weights)[:, heads.change])
+            model.can_end.copy_(torch.maximum(model.can_end, steps.dones.max()))
+        mean, std = model.targets.mean[heads.reward].abs(), model.targets.std[heads.reward]
+        model.reward_scale.copy_(std.where(std > 0, mean.where(mean > 0, 1.0)))
+
+    def score(self, source: Sampler) -> Metrics:
+        """One-step errors of the members' mean, on rows that the model should not have trained on."""
+        model, change, reward = self._model, self._model.heads.change, self._model.heads.reward
+        sums = torch.zeros(6, dtype=torch.float64, device=model.device)
+        for piece in source.pieces(self._chunk):
+            steps, targets, weights = self._read(piece)
+            guess = model.step(*(x.expand(model.members, -1, -1) for x in (steps.states, steps.actions)))
+            predicted, real = guess.state.mean(0)[:, change], steps.next_states[:, change]
+            miss = (predicted - model.nearest(real, predicted)) * model.targets.inverse[change]
+            reward_miss = (guess.reward.mean(0) - targets[:, reward]) * model.targets.inverse[reward]
+            called, ended = guess.terminated.mean(0) >= 0.5, steps.dones[:, 0] > 0
+            errors = [miss.square().mean(1) * weights[:, 0], reward_miss.square() * weights[:, reward]]
+            sums += torch.stack([x.double().sum() for x in (*errors, weights[:, 0], called & ended, called, ended)])
+        error, reward_error, known, hits, calls, ends = sums.tolist()
+        ratios = {
+            "model/holdout_error": (error, known),
+            "model/holdout_reward_error": (reward_error, len(source) - ends),
+            "model/termination_precision": (hits, calls),
+            "model/termination_recall": (hits, ends),
+        }
+        return {name: total / count for name, (total, count) in ratios.items() if count}
+
+    def update(self, source: Sampler, rng: Generator, steps: int, optimism: float = 0.0) -> Metrics:
+        """Each member gets its own batches."""
+        members, batch = self._model.members, self._batch_size
+        ends = source.near_ends()
+        end_rows = min(len(ends), batch // _END_SHARE)
+        rates = falling_rates(self._learning_rate, steps, self._model.device)
+        total = rates.new_zeros(())
+        for some in rates.split(max(1, self._chunk // (members * batch))):
+            rows = source.draw((len(some), members, batch), rng)
+            if end_rows:
+                rows[..., :end_rows] = ends.draw((len(some), members, end_rows), rng)
+            tables = self._table(source.rows(rows.flatten())).unflatten(0, rows.shape).mT.contiguous()
+            if self._kernel:
+                total += self._kernel(
+                    self._optimiser, tables, some, self._spikes.loss_weights if self._spikes else None
+                )
+            else:
+                total += sum(self.step(table, rate)[0].clone() for table, rate in zip(tables, some, strict=True))
+        return {"model/loss": float(total) / steps + 0.5 * math.log(2 * math.pi)}
+
+    def _read(self, stored: Steps) -> tuple[Steps, Tensor, Tensor]:
+        """M rows -> the same in the model's terms, their targets[M,T], and the targets' weights[M,T]."""
+        steps = self._experience.encoded(stored)
+        change = self._model.unexplained(steps.states, steps.actions, steps.next_states)
+        targets = torch.cat([change, steps.rewards, steps.rewards], 1)
+        return steps, targets, torch.cat([steps.known.expand_as(change), 1 - steps.dones, steps.dones], 1)
+
+    def _table(self, stored: Steps) -> Tensor:
+        """M rows -> [M,features]: inputs, then targets and the end flag, then the targets' weights."""
+        model = self._model
+        steps, targets, weights = self._read(stored)
+        targets = (targets - model.targets.mean) * model.targets.inverse * weights
+        inputs, *other = model.views(steps.states)
+        if other:  # every second row teaches the rewards, from their own view
+            inputs[1::2] = other[0][1::2]
+            weights[1::2, model.heads.change] = weights[::2, model.heads.reward :] = 0
+        # The termination head learns `dones` alone: a time limit is no property of the state.
+        return torch.cat([inputs, steps.actions, targets, steps.dones, weights], 1)
+
+    def _step(self, table: Tensor, rate: Tensor) -> tuple[Tensor]:
+        """table[E,features,M]"""
+        count, loss_weights = self._model.heads.targets, self._spikes.loss_weights if self._spikes else None
+        columns = table.split([table.shape[1] - 2 * count - 1, count, 1, count], 1)
+        return (self._optimiser.step(dynamics_loss, *columns, loss_weights, rate=rate),)

@@ -1,0 +1,28 @@
+"""The critics' targets: the returns of real windows, and a share of imagined ones."""
+
+import torch
+from torch import Tensor
+
+
+def window_targets(rewards: Tensor, next_values: Tensor, dones: Tensor, mask: Tensor, discount: float) -> Tensor:
+    """All [B,L,1] -> [B,1]: the return of each window, bootstrapped at its last real step unless it terminated.
+
+    So a truncation, which ends a window without setting `dones`, keeps its bootstrap.
+    """
+    if not rewards.shape == next_values.shape == dones.shape == mask.shape:
+        shapes = [tuple(x.shape) for x in (rewards, next_values, dones, mask)]
+        raise ValueError(f"rewards, next_values, dones and mask must have one shape, not {shapes}")
+    target = rewards[:, -1] + discount * next_values[:, -1].where(dones[:, -1] == 0, 0.0)
+    for t in reversed(range(rewards.shape[1] - 1)):
+        later = target.where(mask[:, t + 1], next_values[:, t])
+        target = rewards[:, t] + discount * later.where(dones[:, t] == 0, 0.0)
+    return target
+
+
+def mixed(real: list[Tensor], imagined: list[Tensor], share: float | Tensor) -> tuple[list[Tensor], Tensor]:
+    """Each is z[G,*,Z], normalised[G,*,A], targets[G,*,1] -> both, and weights[G,*,1] that give the imagined `share`."""
+    targets, (z, normalised, returns) = real[2], imagined
+    finite = returns.isfinite()  # any other return teaches nothing
+    imagined = [z, normalised.nan_to_num(), returns.where(finite, targets.mean())]
+    weights = [(1 - share) * torch.ones_like(targets), finite.float() * (share * targets.shape[1] / z.shape[1])]
+    return [torch.cat(pair, 1) for pair in zip(real, imagined, strict=True)], torch.cat(weights, 1)

@@ -1,0 +1,299 @@
+"""The GPU paths. Those tests that are not marked check the same logic without a GPU."""
+
+import gc
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from helpers import ACTIONS, POINT, call, make_parts, refusal, scramble, settings, training_state
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import rlloop
+from experiments import gpu
+from rlloop import train
+from rlloop.backends.capture import Captured
+from rlloop.backends.cuda import Graphed
+from rlloop.backends.trimmed_rollout import TrimmedRollout
+from rlloop.build import backends
+from rlloop.build.agent import build_learners
+from rlloop.build.resources import device_of
+from rlloop.config.recipes import Sizes
+from rlloop.envs.pictures import pictured
+from rlloop.models.mlp import product
+from rlloop.training import losses
+
+PLANNERS = ["cem", "icem", "mppi", "random"]
+SPACES = [spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3])]
+KINDS = [*((space, "value.kind=state") for space in SPACES), (SPACES[0], ACTIONS)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+CPU, META = torch.device("cpu"), torch.device("meta")
+
+
+def backend_of(run):
+    return json.loads(Path(run, "summary.json").read_text())["backend"]
+
+
+@pytest.fixture
+def captured_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(backends, "accelerators", lambda config: [Graphed(CPU, config.backend == "fused")])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_replays_see_new_inputs_weights_and_noise(device):
+    weight, calls, rng = torch.ones(3, device=device), torch.zeros((), device=device), torch.Generator(device)
+
+    def function(x, rng):
+        calls.add_(1)
+        return (x * weight + torch.randn(3, generator=rng, device=device),)
+
+    captured = Captured(function, [calls], torch.device(device), pytest.fail)
+    results, expected = [], []
+    for runner, outputs in ((captured, results), (function, expected)):
+        rng.manual_seed(0)
+        for i in range(3):
+            weight.fill_(i)
+            outputs.append(runner(torch.full((3,), i + 1.0, device=device), rng)[0].clone())
+    torch.testing.assert_close(results, expected)
+    assert calls == 6  # recording did not count
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("space", "kind"), KINDS, ids=str)
+@pytest.mark.parametrize("planner", PLANNERS)
+def test_the_captured_path_passes_its_check(planner, space, kind, device):
+    parts = make_parts(f"planner={planner}", kind, f"device={device}", action_space=space)
+    backends.verify_captured(parts.config, parts.observation_space, space)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        *(f"planner={name}" for name in PLANNERS),
+        *(f"{ACTIONS} value.updates=1.2 value.nudge={nudge}" for nudge in (0, 0.3)),
+    ],
+)
+def test_static_buffers_train_exactly_as_the_uncaptured_path(choice, monkeypatch):
+    for backend in ("cuda_graph", "cuda_trimmed"):
+        monkeypatch.setattr(backends, "accelerators", lambda config, backend=backend: [backend(backend, CPU)])
+        call(train, *POINT, *choice.split(), "eval.episodes=1", "eval.every=30", f"hydra.run.dir={backend}")
+        assert backend_of(backend) == backend
+    assert training_state("cuda_graph") == training_state("cuda_trimmed")
+
+
+@pytest.mark.parametrize("fault", ["raises", "wrong", "stale"])
+def test_a_failed_check_falls_back_or_is_an_error(fault, monkeypatch, captured_on_the_cpu):
+    record, fold = Captured._record_plain, TrimmedRollout._fold
+
+    def fail(self, static):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    def never_replay_decisions(self, static):
+        outputs, replay = record(self, static)
+        return outputs, replay if self._mutated else lambda: None
+
+    if fault == "wrong":
+        monkeypatch.setattr(TrimmedRollout, "_fold", lambda self: (fold(self), self._weights[-1].add_(0.1))[0])
+    else:
+        monkeypatch.setattr(Captured, "_record_plain", fail if fault == "raises" else never_replay_decisions)
+    with pytest.warns(UserWarning, match="plain torch is used"):
+        call(train, *POINT, "hydra.run.dir=run")
+    assert backend_of("run") == "torch"
+    assert "backend=fused, but the captured" in refusal(*POINT, "backend=fused")
+
+
+@pytest.mark.parametrize("backend", ["torch", "cuda_trimmed"])
+@pytest.mark.parametrize(("space", "kind"), KINDS, ids=str)
+@pytest.mark.parametrize("planner", PLANNERS)
+def test_a_decision_reads_nothing_on_the_host(planner, space, kind, backend):
+    """Meta tensors have no values, and fake ones also refuse to mix devices."""
+    agent = make_parts(f"planner={planner}", kind, backend=backend, action_space=space, device=META).agent
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        outputs, plan, _ = agent.decide(torch.zeros(2, 6, device=META), *agent.start(2)[1:3], torch.Generator(), 1.0)
+    assert outputs.device == plan.device == META and plan.shape == agent.planner.init(2).shape
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_decision_on_pictures_can_be_captured(device):
+    space = pictured(spaces.Dict(image=spaces.Box(0, 255, (20, 20), np.uint8), speed=spaces.Box(0, 1, (1,))), 48)
+    parts = make_parts(f"device={device}", space=space)
+    backends.verify_captured(parts.config, space, parts.actions.space)
+    agent = make_parts(backend="cuda_trimmed", space=space, device=META).agent
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        outputs, *_ = agent.decide(torch.zeros(2, 404, device=META), *agent.start(2)[1:3], torch.Generator(), 1.0)
+    assert outputs.device == META
+
+
+@pytest.mark.parametrize("space", SPACES, ids=str)
+def test_a_gradient_step_reads_nothing_on_the_host(space):
+    parts = make_parts(backend="cuda_trimmed", action_space=space, device=META)
+    model, value = build_learners(parts)
+    horizon = parts.config.value.horizon
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        (loss,) = model.step(torch.zeros(2, 3 + parts.actions.size + 11, 32, device=META), torch.zeros((), device=META))
+        window = [torch.zeros(16, horizon, width, device=META) for width in (3, parts.actions.size, 1, 3, 1, 1)]
+        (figures,) = value.step(loss[None], torch.Generator(), -1.0, *window[:5], window[5].bool(), window[5].bool())
+    assert loss.device == figures.device == META
+
+
+@pytest.mark.parametrize("nudge", [0, 0.3])
+def test_nor_does_a_group_of_steps_on_a_value_of_actions(nudge):
+    parts = make_parts(ACTIONS, f"value.nudge={nudge}", backend="cuda_trimmed", device=META)
+    value = build_learners(parts)[1]
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        window = [torch.zeros(32, 3, width, device=META) for width in (3, 2, 1, 3, 1, 1)]
+        (figures,) = value.step(
+            torch.zeros(2, device=META), torch.Generator(), 0.0, *window[:5], *[window[5].bool()] * 2
+        )
+    assert figures.device == META
+
+
+@pytest.mark.parametrize("backend", ["torch", "cuda_trimmed"])
+def test_no_batched_product_has_an_inner_size_of_one(backend):
+    """On CUDA it would need a C compiler. The critics have one output, and here the actor one input and output."""
+    inner = []
+
+    class SearchMonitor(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "bmm" in str(function):
+                inner.append(args[-1].shape[1])
+            return function(*args, **kwargs or {})
+
+    parts = make_parts(ACTIONS, backend=backend, states=1, action_space=spaces.Box(-1, 1, (1,)), device=META)
+    learner, critics = build_learners(parts)[1], parts.value.critics
+    states, pairs = (torch.zeros(n, 8, device=META) for n in (1, 2))
+    with SearchMonitor():
+        learner._critics.differentiate(losses.critic_loss, pairs, states[0], states[0])
+        learner._actor.differentiate(losses.actor_loss, states, critics, states, states, 0.5, 0.0)
+        parts.agent.objective(
+            parts.agent.imagination.unroll(states.T, torch.zeros(8, 2, 2, 1, device=META), None, True)
+        )
+    assert inner and 1 not in inner
+
+
+def test_the_broadcast_product_equals_the_batched_one():
+    class Elsewhere(torch.Tensor):
+        is_cpu = False
+
+    for i, j, k in [(1, 4, 5), (4, 1, 5), (4, 5, 1)]:
+        a, b, plus = torch.randn(2, i, j), torch.randn(2, j, k), torch.randn(2, i, 1)
+        torch.testing.assert_close(product(a.as_subclass(Elsewhere), b, plus).as_subclass(torch.Tensor), a @ b + plus)
+
+
+def test_a_real_recording_that_fails_names_its_first_cause_and_the_run_goes_on(monkeypatch, captured_on_the_cpu):
+    record = Captured._record_plain
+
+    def fail_for_three_envs(self, static):
+        assert not gc.isenabled()
+        if self._mutated or len(static[0]) != 3:
+            return record(self, static)
+        try:
+            raise RuntimeError("no room for a workspace")
+        finally:
+            raise RuntimeError("a previous error during capture")
+
+    monkeypatch.setattr(Captured, "_record_plain", fail_for_three_envs)
+    with pytest.warns(UserWarning, match="no room for a workspace"):
+        call(train, *POINT, "num_envs=3", "hydra.run.dir=run")
+    assert backend_of("run") == "cuda_trimmed" and gc.isenabled()
+    assert "no room for a workspace" in refusal(*POINT, "num_envs=3", "backend=fused")
+
+
+def test_predict_records_one_graph_however_many_envs_are_due(captured_on_the_cpu):
+    controller = rlloop.learn(None, [*POINT, "steps=30", "env.action_repeat=3"])
+    before, state = len(controller._agent._decide._recordings), None
+    for step in range(16):
+        _, state = controller.predict(np.ones((16, 2)), state, np.arange(16) <= step)
+    assert len(controller._agent._decide._recordings) == before + 1
+
+
+def test_the_gpu_script_fails_a_run_that_fell_back():
+    assert (
+        gpu.judged({"backend": "torch"}, "cuda")["exit"] and not gpu.judged({"backend": "cuda_graph"}, "cuda")["exit"]
+    )
+
+
+@pytest.mark.cuda
+def test_the_trimmed_rollout_on_a_gpu_equals_the_reference_on_a_cpu():
+    fast, plain = scramble(make_parts("device=cuda", backend="cuda_trimmed")), scramble(make_parts())
+    inputs = (torch.randn(2, 3), torch.randn(2, 37, 5, 2), torch.randn(5, 2, 2, 3, 3))
+    got = fast.agent.imagination.rollout(*(x.cuda() for x in inputs), True)
+    torch.testing.assert_close(
+        got.states.cpu(), plain.agent.imagination.rollout(*inputs, True).states, atol=0.02, rtol=0.02
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "where", ["device=cuda", f"device=cuda {ACTIONS}", "device=cuda:0 buffer.device=cpu", "device=cuda backend=torch"]
+)
+def test_a_run_moves_between_devices(where):
+    call(train, *POINT, "backend=fused", *where.split(), "eval.episodes=2", "hydra.run.dir=run")
+    assert backend_of("run") == ("torch" if "torch" in where else "cuda_graph")
+    forecasts = [rlloop.load("run", device).imagine([0, 0], np.ones((3, 2))).observations for device in ("cpu", "cuda")]
+    np.testing.assert_allclose(*forecasts, atol=0.02)
+    call(train, "resume=run", "device=cpu", "steps=80")
+    call(train, "resume=run", "device=cuda", "steps=100")
+    assert training_state("run")["/training/collector/steps"] == 100
+
+
+@pytest.mark.parametrize(
+    ("overrides", "space"),
+    [
+        ("signals.setpoints=[1] model.history=3", SPACES[0]),
+        ("model.history=2 model.linear=false", SPACES[1]),
+        (ACTIONS, SPACES[1]),
+        (f"{ACTIONS} planner.horizon=0", SPACES[1]),
+    ],
+    ids=str,
+)
+def test_memory_and_choices_can_be_captured_too(overrides, space):
+    parts = make_parts(*overrides.split(), action_space=space)
+    backends.verify_captured(parts.config, parts.observation_space, space)
+    agent = make_parts(*overrides.split(), backend="cuda_trimmed", action_space=space, device=META).agent
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        inputs = torch.zeros(2, 4 + agent.actions.width, device=META)
+        assert agent.decide(inputs, *agent.start(2)[1:3], torch.Generator(), -1.0)[0].device == META
+
+
+def test_nothing_process_wide_is_touched_while_a_thread_learns(monkeypatch, captured_on_the_cpu):
+    record, bmm, recordings, precisions = Captured._record_plain, torch.bmm, [], set()
+    spaces_ = (spaces.Box(-9, 9, (2,)), SPACES[0])
+    with rlloop.online(*spaces_, [o for o in POINT if "env" not in o], background=True) as agent:
+        monkeypatch.setattr(Captured, "_record_plain", lambda *args: recordings.append(1) or record(*args))
+        monkeypatch.setattr(
+            torch, "bmm", lambda *a, **k: precisions.add(torch.backends.cuda.matmul.fp32_precision) or bmm(*a, **k)
+        )
+        while agent._actor.phase.warming_up:
+            agent.record([0, 0], agent.act([0, 0]), agent.steps % 3, [0, 1])
+        agent.predict(np.zeros((3, 2)))
+    assert not recordings and precisions and "tf32" not in precisions
+    agent.predict(np.zeros((3, 2)))
+    assert recordings and "tf32" in precisions
+
+
+def test_a_failed_capture_never_had_the_callers_generator(monkeypatch):
+    rng, seen = torch.Generator().manual_seed(0), []
+    monkeypatch.setattr(Captured, "_record_plain", lambda self, static: seen.extend(static) or 1 / 0)
+    captured = Captured(lambda rng: (torch.randn(3, generator=rng),), [], CPU, lambda error: None)
+    assert captured(rng)[0].equal(torch.randn(3, generator=torch.Generator().manual_seed(0)))
+    assert len(seen) == 1 and seen[0] is not rng
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("", "cpu"),
+        ("signals.setpoints=[1] planner.population=100000", "cpu"),
+        ("model.members=5 model.hidden=[200,200,200,200] planner.population=400", "cuda"),
+        ("device=cuda", "cuda"),
+    ],
+)
+def test_auto_takes_a_gpu_only_where_it_should_be_faster(overrides, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    config = settings(Sizes(3, 1), *overrides.split())
+    assert device_of(config).type == device_of(config, "buffer.device").type == expected

@@ -1,0 +1,214 @@
+"""Which recipe an env gets, and what the one with a value of actions learns."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+import yaml
+from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
+from helpers import ACTIONS, POINT, TINY, call, first_decision, make_parts, refusal, settings, training_state
+
+import rlloop
+from rlloop import ReplayBuffer, train
+from rlloop.agent.agent import Situation
+from rlloop.agent.explorer import Exploration, Explorer, Phase
+from rlloop.build.agent import build_learners
+from rlloop.build.values import KINDS
+from rlloop.config.composition import compose
+from rlloop.config.recipes import Sizes
+from rlloop.config.schema import parse_config
+from rlloop.data.sampler import Uniform
+from rlloop.run import logs
+from rlloop.training.dynamics import DynamicsLearner
+
+LEGS = Sizes(17, 6)
+
+
+def fit(buffer, steps, *overrides):
+    small = ["value.hidden=[32,32]", "value.batch_size=64", "value.learning_rate=5e-3", "value.horizon=3"]
+    parts = make_parts(ACTIONS, *small, *overrides, states=1, action_space=spaces.Box(-1, 1, (1,)), backend="fused")
+    (model, value), rng = build_learners(parts), torch.Generator().manual_seed(0)
+    model.observe(Uniform(buffer))
+    model.update(Uniform(buffer), rng, 300)
+    value.update(Uniform(buffer), rng, steps)
+    return parts
+
+
+def decide(agent, state):
+    return first_decision(agent, [state]).action[0, 0]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "overrides", "kind"),
+    [
+        (LEGS, [], "action"),
+        (Sizes(4, 2), [], "action"),
+        (Sizes(4, 1), [], "state"),
+        (Sizes(17, 0), [], "action"),
+        (Sizes(4, 0), [], "state"),
+        (Sizes(4, 0, categorical=True), [], "action"),
+        (Sizes(4, 1), [ACTIONS], "action"),
+        (LEGS, ["value.kind=state"], "state"),
+        (LEGS, ["value=none"], "state"),
+        (LEGS, ["dataset=logs.npz"], "state"),
+        (LEGS, ["planner._target_=toys.Mine"], "action"),
+    ],
+)
+def test_the_spaces_choose_the_recipe(sizes, overrides, kind):
+    config = settings(sizes, *overrides)
+    assert config.value.kind == kind
+    assert (config == parse_config(compose(["env=gym", *overrides])[0])) == (kind == "state")
+
+
+def test_a_users_setting_wins_even_where_it_equals_the_plain_default():
+    assert settings(LEGS).planner.horizon != 20
+    assert settings(LEGS, "planner.horizon=20").planner.horizon == 20
+
+
+def test_a_reference_gets_the_value_that_is_used():
+    config = settings(LEGS, "env.action_repeat=2", "+env.kwargs.gamma=${discount}", "value.horizon=${planner.horizon}")
+    assert config.env.kwargs["gamma"] == config.discount and config.value.horizon == config.planner.horizon
+    assert compose(["env=gym", "hydra.run.dir=h${planner.horizon}"])[1] == Path("h20").absolute()
+
+
+def test_the_old_share_of_real_returns_still_acts():
+    assert settings(Sizes(3, 1), "value.real_weight=0.25").value.imagined == 0.75
+
+
+@pytest.mark.parametrize(
+    ("overrides", "share", "nudge"),
+    [
+        ([], 0.5, 0.3),
+        (["env.action_repeat=2"], 0, 0),
+        (["env.action_repeat=2", "value.nudge=0.1"], 0.5, 0.1),
+        (["value.nudge=0"], 0, 0),
+        (["value.imagined=0.2"], 0.2, 0),
+        (["value.imagined=0.2", "value.nudge=0.1"], 0.2, 0.1),
+    ],
+)
+def test_either_setting_of_imagined_steps_acts_by_itself(overrides, share, nudge):
+    value = settings(LEGS, *overrides).value
+    assert (value.imagined, value.nudge) == (share, nudge)
+
+
+def test_only_a_task_that_asks_nothing_more_goes_without_a_search():
+    grid = Sizes(16, 0, categorical=True)
+    more = ([], ["move_cost=0.1"], ["planner._target_=toys.Constant"], ["value=none"])
+    assert [settings(grid, *given).planner.horizon for given in more] == [0, 20, 20, 20]
+    assert "acts on the value alone" in refusal(*POINT, "planner.horizon=0", "limits.high=[1]")
+
+
+def test_the_same_command_continues_a_run_with_the_keys_of_format_1():
+    """Today it would pick the other recipe."""
+    command = ["env=inverted_pendulum", "env.id=InvertedDoublePendulum-v5", *TINY, "steps=30", "hydra.run.dir=run"]
+    call(train, *command, "value.kind=state")
+    contents = torch.load("run/checkpoint.pt")
+    for section, key in (("value", "kind"), ("model", "taper"), ("explore", "noise")):
+        del contents["config"][section][key]
+    del contents["config"]["planner"]["force_offsets"]
+    torch.save(contents, "run/checkpoint.pt")
+    Path("run/config.yaml").write_text(yaml.safe_dump(contents["config"], sort_keys=False))
+    call(train, *command, "steps=40")
+    assert training_state("run")["/training/collector/steps"] == 40
+    assert rlloop.load("run")._parts.config.value.kind == "state"
+
+
+def test_a_continued_run_equals_an_unbroken_one():
+    call(train, *POINT, ACTIONS, "value.updates=0.7", "hydra.run.dir=whole")
+    call(train, *POINT, ACTIONS, "value.updates=0.7", "steps=33", "hydra.run.dir=parts")
+    call(train, "resume=parts", "steps=60")
+    assert training_state("parts") == training_state("whole")
+
+
+def test_without_its_value_a_loaded_agent_looks_further_ahead():
+    call(train, *POINT, ACTIONS, "steps=30", "hydra.run.dir=run")
+    horizons = [rlloop.load("run", overrides=given)._parts.config.planner.horizon for given in ([], ["value=none"])]
+    assert horizons == [4, 20]
+    with pytest.raises(rlloop.UserError, match="cannot change"):
+        rlloop.load("run", overrides=["value.kind=state"])
+
+
+@pytest.mark.parametrize("terminates", [True, False])
+def test_the_critics_bootstrap_through_a_time_limit_only(terminates):
+    """Ten steps, of which the last five pay 1. After the time limit, the state is that of the start again."""
+    buffer, rng = ReplayBuffer(400, 1, 1), np.random.default_rng(0)
+    for t in list(range(10)) * 40:
+        ends = (t == 9 and terminates, t == 9 and not terminates)
+        buffer.add([t], rng.uniform(-1, 1, 1), t >= 5, [(t + 1) % 10], *ends)
+    steps = range(10 if terminates else 200)
+    expected = [sum(0.8 ** (u - t) * (u % 10 >= 5) for u in steps[t:]) for t in range(10)]
+    values = fit(buffer, 1500, "discount=0.8").value(torch.arange(10.0)[:, None])
+    assert values.tolist() == pytest.approx(expected, abs=0.2)
+
+
+def test_the_prior_climbs_the_critics_and_the_search_corrects_it():
+    """One step, whose best action is the state's negative."""
+    buffer, (states, actions) = ReplayBuffer(1000, 1, 1), np.random.default_rng(0).uniform(-1, 1, (2, 1000))
+    buffer.add(states, actions, -((states + actions) ** 2), states, True)
+    parts = fit(buffer, 600, "model.hidden=[32,32]", "planner.horizon=1", "planner.iterations=4")
+    assert parts.value.act(torch.tensor([[-0.7], [0.7]]))[:, 0].mul(torch.tensor([1, -1])).min() > 0.25
+    parts.value.actor.params.zero_()
+    parts.value.actor.layers[-1][1].fill_(0.3)
+    assert [decide(parts.agent, state) for state in (-0.5, 0.3)] == pytest.approx([0.5, -0.3], abs=0.15)
+
+
+def test_exploration_noise_is_on_the_scale_of_the_bounds_and_stays_inside():
+    agent = make_parts(ACTIONS, action_space=spaces.Box(100, 300, (2,))).agent
+    now = Situation(np.zeros((200, 3)), np.ones(200, bool), agent.start(200))
+    calm, shaken, wild = (
+        Explorer(agent, 200, 0, Exploration(noise=n)).choose(now, Phase()).action for n in (0, 0.05, 9)
+    )
+    assert (shaken - calm).std() == pytest.approx(5, rel=0.15)
+    assert (wild.min(), wild.max()) == (100, 300)
+
+
+def test_the_models_updates_taper(monkeypatch):
+    counts = []
+    monkeypatch.setattr(DynamicsLearner, "update", lambda self, source, rng, steps: counts.append(steps) or {})
+    call(train, *POINT, "value=none", "model.updates=6", "model.taper=20", "steps=80")
+    assert counts == [60, 60, 49, 42, 38, 35, 32, 30]
+
+
+@pytest.mark.parametrize(("bonus", "first_plan"), [(0, range(60, 81)), (1, [30])])
+def test_with_no_bonus_the_warm_up_lasts_until_a_reward_differs(bonus, first_plan):
+    steps = itertools.count(1)
+
+    def late():
+        return TransformReward(gym.make("toys:Point-v0"), lambda reward: float(next(steps) > 40))
+
+    rlloop.learn(late, [*TINY, ACTIONS, f"explore.bonus={bonus}", "steps=80", "hydra.run.dir=run"])
+    assert next(row["step"] for row in logs.read(Path("run")) if "planner/latency_ms" in row) in first_plan
+
+
+@pytest.mark.parametrize(("length", "warmup", "first_plan"), [(5, 20, 30), (17, 20, 70), (1000, 7, 80)])
+def test_the_warm_up_waits_for_episodes_up_to_ten_times_its_length(length, warmup, first_plan):
+    overrides = ["env.id=toys:Counting-v0", f"+env.kwargs.length={length}", f"explore.warmup={warmup}", "steps=90"]
+    call(train, *TINY, *overrides, "explore.episodes=4", "hydra.run.dir=run")
+    assert next(row["step"] for row in logs.read(Path("run")) if "planner/latency_ms" in row) == first_plan
+
+
+def test_a_users_own_warm_up_is_not_drawn_out():
+    assert [settings(LEGS, *given).explore.episodes for given in ([], ["explore.warmup=500"])] == [5, 0]
+
+
+@pytest.mark.parametrize(("pessimism", "can_end", "expected"), [(0, 0, 2), (0.5, 0, 1.5), (1, 0, 1), (0, 1, 1)])
+def test_pessimism_runs_from_the_critics_mean_to_the_lower_one(pessimism, can_end, expected):
+    parts = make_parts(ACTIONS, f"value.pessimism={pessimism}")
+    parts.model.can_end.fill_(can_end)
+    parts.value.tensors()["units"].copy_(torch.tensor([0.0, 1.0, -9.0, 9.0]))
+    assert parts.value.read(torch.tensor([3.0, 1.0]).view(2, 1, 1)) == expected
+
+
+def test_a_run_goes_on_as_it_began_when_the_recipe_has_changed(monkeypatch):
+    command = [*POINT, ACTIONS, "hydra.run.dir=run"]
+    call(train, *command, "steps=30")
+    call(train, *command, "hydra.run.dir=whole")
+    monkeypatch.setitem(KINDS, "action", replace(KINDS["action"], recipe=lambda *_: {"explore.noise": 0.5}))
+    with pytest.warns(UserWarning, match=r"as it began, with .*explore.noise=0.2"):
+        call(train, *command)
+    assert training_state("run") == training_state("whole")
