@@ -1,5 +1,5 @@
 # Every key and its default; docs/config.md explains them. The env preset comes last, so it wins.
-# `auto` is settled from the env's spaces: see rlloop/settings/recipes.py.
+# `auto` is settled from the env's spaces: see rlloop/config/recipes.py.
 defaults:
   - _self_
   - planner: cem
@@ -31,11 +31,13 @@ env:
   pixels: null
   action_low: null
   action_high: null
+  action_levels: null
 
 signals:
   outputs: []
   setpoints: []
   disturbances: []
+  prices: []
   actions: []
   time: null
   reward: null
@@ -46,12 +48,16 @@ signals:
   ranges: {}
   periods: {}
   max_missing: 5
+  weights: null
+  bands: null
 
 limits:
   low: null
   high: null
   function: null
   move: null
+  dwell: null
+  priority: null
   risk: 0.05
 
 planner:
@@ -59,11 +65,12 @@ planner:
   population: auto
   iterations: auto
   knots: auto
-  force_offsets: auto
+  solver_iterations: auto
   deadline_ms: null
 
 model:
   network: null
+  physics: null
   kwargs: {}
   history: auto
   linear: auto
@@ -89,7 +96,6 @@ value:
   nudge: auto
   imitation: auto
   restraint: auto
-  real_weight: 0.1
   pessimism: auto
   updates: auto
   batch_size: 128

@@ -14,8 +14,8 @@ import torch
 import rlloop
 from experiments.agents import deciding, untrained
 from experiments.common import HERE, RESULTS, interleave, outcome, save, scratch, shown, timer
-from rlloop.build.agent import build_learners
 from rlloop.build.parts import Parts
+from rlloop.build.training import build_learners
 from rlloop.data.sampler import Uniform
 from rlloop.support.machine import find_device
 

@@ -8,19 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from torch import Tensor
 
 from rlloop.build.agent import build
 from rlloop.build.backends import build_fastest
-from rlloop.build.values import kind_of, settle
 from rlloop.config.composition import amend, compose, resolve
 from rlloop.config.overrides import Overrides, key_of, listed
 from rlloop.config.recipes import Sizes
-from rlloop.config.schema import ON_REQUEST, Config, parse_config
+from rlloop.config.schema import ON_REQUEST, Config, check_tracking, parse_config
+from rlloop.config.settling import filled_weights, settle
 from rlloop.controller import Controller
-from rlloop.envs.spaces import observation_size, rebuild
-from rlloop.live import Online
+from rlloop.envs.spaces import rebuild
+from rlloop.online_controller import Online
 from rlloop.planners._names import NAMES
 from rlloop.run import checkpoint
 from rlloop.runner.online import Background, Inline, copy_run, open_run
@@ -95,20 +94,20 @@ def load(path: str | Path, device: str = "cpu", overrides: Overrides = (), trust
         _refuse_code(config, keys, path)
     if config.value.learned and not saved["value"]["learned"]:
         raise UserError(f"{path} was trained with value=none, so it has no value to load")
+    check_tracking(config, keys, saved)
+    config.signals.weights = filled_weights(config, saved["signals"]["weights"])
     config = settle(config, Sizes.of(observation_space, action_space))
-    config.planner.force_offsets |= "value.kind" in keys and kind_of(config).leads
     if config.value.learned and (changed := [key for key in _GOAL if getattr(config, key) != saved[key]]):
         warnings.warn(f"the value was learned for another {changed[0]}, so planning goes without it", stacklevel=2)
         config.value.learned = False
-    blind = (kind_of(config).leads and not config.value.learned) or (config.needs_search and not config.planner.horizon)
+    blind = (config.value.leads and not config.value.learned) or (config.needs_search and not config.planner.horizon)
     if blind and "planner.horizon" not in keys:
         config.planner.horizon = max(config.planner.horizon, _HORIZON_ALONE)
     with computing(config.threads):
         parts = build_fastest(config, observation_space, action_space)
         parts.restore(contents)
-    assert parts.model is not None
     controller = Controller(parts, path if path.is_dir() else path.parent, contents["offline"])
-    controller._dry_run(parts.model.decode(parts.model.output(parts.model.inputs.mean)).cpu().numpy())
+    controller._dry_run()
     return controller
 
 
@@ -124,14 +123,16 @@ def mpc(
     given = _with_defaults(listed(overrides), _MPC)
     tree, path = compose(given)
     config = parse_config(resolve(tree, given, path)[0])
-    if config.value.learned or config.backend == "fused" or config.model.network or config.model.history > 1:
-        raise UserError(
-            "value=learned, model.network, model.history and backend=fused need a learned model: leave them out"
-        )
+    model = config.model
+    if config.value.learned or config.backend == "fused" or model.network or model.physics or model.history > 1:
+        needs = "value=learned, model.network, model.physics, model.history and backend=fused need a learned model"
+        raise UserError(f"{needs}: leave them out")
+    if config.tracks:
+        raise UserError("signals.weights and signals.bands do not go with a reward function: put them in it")
     with computing(config.threads):
         spaces = (observation_space, action_space)
         controller = Controller(build(config, *spaces, dynamics=dynamics, reward=reward, termination=termination))
-    controller._dry_run(np.ones(observation_size(observation_space), np.float32))
+    controller._dry_run()
     return controller
 
 
@@ -141,10 +142,10 @@ def _with_defaults(overrides: list[str], defaults: list[str]) -> list[str]:
 
 
 def _refuse_changes(config: Config, saved: dict[str, Any], keys: list[str]) -> None:
-    """A network may be named again, where its class has moved or to vouch for it."""
+    """A network or the physics may be named again, where its class has moved or to vouch for it."""
     old, new = dotted(saved), dotted(config.plain())
     for key in keys:
-        free = under(key, ("model.network", "model.sample_noise", *ON_REQUEST))
+        free = under(key, ("model.network", "model.physics", "model.sample_noise", *ON_REQUEST))
         free |= key == "value.kind" and old[key] == new[key]
         if under(key, ("model", "env", "signals", "value.hidden", "value.kind")) and not free:
             raise UserError(f"{key} cannot change at load time: the weights were learned with the saved setting")
@@ -154,7 +155,8 @@ def _refuse_code(config: Config, keys: list[str], path: Path) -> None:
     """Code that an override names is the caller's own choice."""
     planner = None if config.planner._target_ in NAMES else config.planner._target_
     named = {"reward": config.reward, "termination": config.termination, "model.network": config.model.network}
-    for key, source in (named | {"limits.function": config.limits.function, "planner": planner}).items():
+    named |= {"model.physics": config.model.physics, "limits.function": config.limits.function, "planner": planner}
+    for key, source in named.items():
         if source is not None and key not in keys and f"{key}._target_" not in keys:
             raise UserError(
                 f"{path} names the {key} {source}, and importing it runs code: pass trust=True if you trust it"

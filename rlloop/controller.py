@@ -10,12 +10,19 @@ import torch
 from gymnasium import Space
 
 from rlloop.agent.agent import Decision, Situation
+from rlloop.build.backends import rebuilt
 from rlloop.build.parts import Parts
+from rlloop.config.composition import amend
+from rlloop.config.overrides import Overrides, key_of, listed
+from rlloop.config.schema import CONFIGURABLE, Config, check_tracking, parse_config
+from rlloop.config.settling import filled_weights
 from rlloop.envs.spaces import is_batch
+from rlloop.protocols import Context
 from rlloop.readings import Reader
 from rlloop.reasons import Explainer, Reasons
 from rlloop.run import checkpoint, folder
 from rlloop.support.errors import UserError
+from rlloop.support.keys import under
 from rlloop.support.machine import computing
 from rlloop.support.seeding import derive_seed
 
@@ -50,6 +57,7 @@ class Controller:
         self.sample_time: float | None = parts.sample_time
         self._warned, self._read_back = False, True
         self._seen: Situation | None = None
+        self._explain: Explainer
         self._use(parts)
         self.reset()
 
@@ -58,22 +66,43 @@ class Controller:
         """A copy of the settings in use."""
         return self._parts.config.plain()
 
+    @property
+    def physics(self) -> torch.nn.Module | None:
+        """The fitted module of `model.physics`."""
+        model = self._parts.model
+        return model.physics.module if model and model.physics else None
+
+    def configure(self, overrides: Overrides) -> None:
+        """Change `limits.*`, `move_cost`, `signals.weights` or `signals.bands`. The controller keeps its memory."""
+        given, before = listed(overrides), self._parts.config.plain()
+        keys = list(map(key_of, given))
+        for key in (key for key in keys if not under(key, CONFIGURABLE)):
+            raise UserError(f"configure takes limits.*, {', '.join(CONFIGURABLE[1:])}, and not {key}")
+        config = parse_config(amend(before, given))
+        check_tracking(config, keys, before)
+        config.signals.weights = filled_weights(config, before["signals"]["weights"])
+        kept = (self._seen, self._explain)
+        with self._computing():
+            self._reconfigure(config)
+        self._seen, self._explain = kept
+
     def reset(self) -> None:
         """Call at each episode's start."""
         with self._computing():
             self._last, self._decisions, self._seen = self._agent.start(1), 0, None
 
-    def act(self, obs: Any, previous_action: Any = None) -> Any:
+    def act(self, obs: Any, previous_action: Any = None, preview: Any = None) -> Any:
         """One decision, to be held for `action_repeat` env steps.
 
         `previous_action` is what was really applied since the last call, if not what that gave. Just after `reset`,
-        it is where the actuator stands.
+        it is where the actuator stands. `preview` maps set-points, disturbances or prices, by name or position, to
+        their values from the next reading on. The last of each is held.
         """
-        return self._parts.actions.to_env(self._step(obs, previous_action, False)[2].action[0])
+        return self._parts.actions.to_env(self._step(obs, previous_action, preview, False)[2].action[0])
 
-    def decide(self, obs: Any, previous_action: Any = None) -> Reasons:
+    def decide(self, obs: Any, previous_action: Any = None, preview: Any = None) -> Reasons:
         """The same step as `act`, with its reasons."""
-        return self._explained(self._step(obs, previous_action, True))
+        return self._explained(self._step(obs, previous_action, preview, True))
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
@@ -93,7 +122,7 @@ class Controller:
         batch = np.array([self._parts.actions.to_env(row) for row in last.action], self.action_space.dtype)
         return batch if is_batch(self.observation_space, observation) else batch[0], _State(last, ages + 1, obs)
 
-    def imagine(self, obs: Any, actions: Any, past: tuple[Any, Any] | None = None) -> Forecast:
+    def imagine(self, obs: Any, actions: Any, past: tuple[Any, Any] | None = None, preview: Any = None) -> Forecast:
         """The model's forecast from one observation under H actions, in the env's units.
 
         `past` is the T readings before `obs`, oldest first, and the action after each.
@@ -104,10 +133,12 @@ class Controller:
             self._warned = True
             warnings.warn("this model has memory, and without past= the plant is taken to be at rest", stacklevel=2)
         with agent.turn.lock, self._computing(), torch.no_grad():
-            encoded = agent.model.encode(torch.tensor(reader.supposed(obs, self._last_reading), device=agent.device))
-            z = agent.model.recall(encoded, reader.past(past, agent.model.history - 1))
-            encoded, *outcome = agent.imagination.forecast(z, given[None])
-            encoded = encoded + (encoded - agent.model.output(z))  # back in the reading's own turn, if it wraps
+            start = agent.model.encode(torch.tensor(reader.supposed(obs, self._last_reading), device=agent.device))
+            z = agent.model.from_past(start, reader.past(past, agent.model.history - 1))
+            ahead, now = reader.preview(preview, len(given)), agent.model.output(z)
+            known = None if ahead is None else agent.model.nearest(torch.tensor(ahead, device=agent.device), now)
+            encoded, *outcome = agent.imagination.forecast(z, given[None], Context(preview=known))
+            encoded = encoded + (start - now)  # back in the reading's own turn, if it wraps
             seen, rewards, ended = (x[:, 0].cpu().numpy() for x in (agent.model.decode(encoded), *outcome))
         return Forecast(seen[:, 1:].copy(), rewards.copy(), ended.copy())
 
@@ -120,6 +151,10 @@ class Controller:
         if taken or (path / folder.CONFIG).exists():
             raise UserError(f"{path} holds a training run, which is never overwritten: save to another folder")
         checkpoint.write(path, self._parts.contents(self._offline))
+
+    def _reconfigure(self, config: Config) -> None:
+        self._use(rebuilt(self._parts, config))
+        self._last = self._last._replace(plan=self._agent.start(1).plan)  # it may be parameterised otherwise
 
     def _use(self, parts: Parts) -> None:
         self._parts, self._agent, self._reader, self._explain = (
@@ -135,13 +170,13 @@ class Controller:
         return self._seen.obs if self._seen else None
 
     def _step(
-        self, obs: Any, previous_action: Any, followed: bool, explore: bool = False
+        self, obs: Any, previous_action: Any, preview: Any, followed: bool, explore: bool = False
     ) -> tuple[Situation | None, Situation, Decision]:
         """Gives the last situation, this one, and the decision."""
         self._need_model(stepping=True)
         with self._computing():
             before, now = self._seen, self._situation(self._reader.sensed(obs, self._last_reading))
-            self._read_back = True
+            now, self._read_back = now._replace(preview=self._reader.preview(preview, self._agent.search.horizon)), True
             if previous_action is not None:
                 action, self._read_back = self._reader.read_back(previous_action, now.last.action)
                 now = now._replace(last=now.last._replace(action=action))
@@ -179,13 +214,15 @@ class Controller:
     def _computing(self) -> AbstractContextManager[None]:
         return computing(self._parts.config.threads)
 
-    def _dry_run(self, obs: np.ndarray) -> None:
+    def _dry_run(self) -> None:
         with self._computing():
-            self._parts.dry_run(obs[None], self._optimism)
+            self._parts.dry_run(self._parts.usual_reading()[None], self._optimism)
 
     def _need_model(self, stepping: bool = False) -> None:
         """An agent that learns may take steps before it has one."""
         if self._parts.config.model_only:
-            raise UserError("this run is a model only: to act, it needs reward=, signals.reward or signals.setpoints")
+            raise UserError(
+                "this run is a model only: to act, it needs reward=, or a reward, set-points or prices in signals.*"
+            )
         if self._parts.refusal and not (stepping and self._learns):
             raise UserError(self._parts.refusal)

@@ -1,13 +1,14 @@
 """The shared records and the seams.
 
 B envs, N candidates, H horizon, E members, P particles, M rows, O observation size, Z state size.
-An action is [V] in the env's units, or a point [A] on the planner's scale, [-1, 1].
+An action is [V] in the env's units, or [A] when it is normalised to [-1, 1].
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, Self
 
+import torch
 from torch import Generator, Tensor
 
 Metrics = dict[str, float]
@@ -58,35 +59,56 @@ class Steps(NamedTuple):
     past: Tensor | None = None  # [*,history-1,O+V] earlier readings and actions, newest first; NaN before the first
 
 
-class Model(Protocol):
-    """Only the model knows what its states mean. All else reaches them through `observe` and `decode`."""
+class Context(NamedTuple):
+    """What is known when a decision is made, and what no action moves."""
 
-    members: int
-    history: int  # decisions that a state is made from
+    previous: Tensor | None = None  # [B,V] the last action, or NaN
+    ages: Tensor | None = None  # [B,V] decisions for which each action has stood, where that matters
+    preview: Tensor | None = None  # [B,H,O] from the next reading on; NaN holds the value before it
+    innovations: Tensor | None = None  # [B,O] the mean size of the recent ones
+
+
+class Model(Protocol):
+    """Only the model knows what its states mean. A subclass inherits those of a state that is the observation."""
+
+    device: torch.device
+    members: int = 1
+    history: int = 1  # decisions that a state is made from
+
+    def step(self, z: Tensor, action: Tensor, noise: Tensor | None) -> Prediction:
+        """z[E,M,Z], the normalised action[E,M,A], standard normal noise[E,M,Z] or None for the mean."""
 
     def encode(self, obs: Tensor) -> Tensor:
         """obs[M,*] -> the same with any pictures as codes. That is what the other methods mean by an observation."""
+        return obs
 
     def decode(self, encoded: Tensor) -> Tensor:
-        """As nearly as may be, the inverse of `see`."""
+        """As nearly as may be, the inverse of `encode`."""
+        return encoded
 
     def initial(self, batch: int) -> Tensor:
         """The carry[B,C], which holds what the model remembers, before any observation."""
+        return torch.zeros(batch, 0, dtype=torch.float32, device=self.device)
 
     def observe(self, carry: Tensor, obs: Tensor, previous_action: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
         """obs[B,O] and the action[B,V] before it, or NaN -> the next carry and z[B,Z]. Where first[B], it forgets."""
+        return carry, obs
 
-    def recall(self, obs: Tensor, past: Tensor | None) -> Tensor:
+    def from_past(self, obs: Tensor, past: Tensor | None) -> Tensor:
         """obs[M,O] and its past, as in `Steps` -> z[M,Z], all at once."""
-
-    def step(self, z: Tensor, action: Tensor, noise: Tensor | None) -> Prediction:
-        """z[E,M,Z], action[E,M,A], standard normal noise[E,M,Z] or None for the mean."""
-
-    def nearest(self, obs: Tensor, other: Tensor) -> Tensor:
-        """obs[*,O], with any column that wraps moved by whole periods to lie nearest `other`."""
+        return obs
 
     def output(self, z: Tensor) -> Tensor:
         """z[*,Z] -> obs[*,O]"""
+        return z
+
+    def given(self, z: Tensor, known: Tensor) -> Tensor:
+        """z[*,Z], with the observation that known[*,O] has wherever that is not NaN."""
+        return torch.cat([self.output(z).where(known.isnan(), known), z[..., known.shape[-1] :]], -1)
+
+    def nearest(self, obs: Tensor, other: Tensor) -> Tensor:
+        """obs[*,O], with any column that wraps moved by whole periods to lie nearest `other`."""
+        return obs
 
 
 class Network(Protocol):
@@ -129,6 +151,9 @@ class Sampler(Protocol):
     def pieces(self, size: int) -> Iterator[Steps]:
         """Every row once."""
 
+    def newest(self, count: int) -> Self:
+        """Of all that are stored."""
+
     def near_ends(self) -> Self:
         """The rows that terminate, or whose next row does: both sides of the boundary."""
 
@@ -142,33 +167,20 @@ class Learner(Protocol):
 
 
 class Rollout(Protocol):
-    def __call__(self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_actor: bool) -> Trajectories:
-        """Unroll z[B,Z] under actions[B,N,H,A] and noise[H,E,B,P,Z] (P is 1 with none).
+    def __call__(
+        self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_actor: bool, preview: Tensor | None = None
+    ) -> Trajectories:
+        """Unroll z[B,Z] under actions[B,N,H,A], noise[H,E,B,P,Z] (P is 1 with none) and a context's preview[B,H,O].
 
         With `follow_actor`, `actions` are offsets from the actor's action in each state.
         """
 
 
-class Imagines(Protocol):
-    def unroll(self, z: Tensor, actions: Tensor, rng: Generator | None, follow_actor: bool = False) -> Trajectories:
-        """A rollout that draws its own noise, and is paid and ended as the user's settings say."""
-
-
 Later = Callable[[Tensor], Tensor]  # z[*,Z] -> what is still to come from there, [*]
 
 
-class Objective(Protocol):
-    """`optimism` weighs the members' disagreement: above 0 while collecting, and below 0 offline."""
-
-    def returns(self, paths: Trajectories, optimism: float = 0.0, later: Later | None = None) -> Tensor:
-        """-> [B,N], the mean over members and particles. `later` stands in for the value."""
-
-    def __call__(self, paths: Trajectories, optimism: float = 0.0, capped: bool = False) -> Tensor:
-        """-> scores[B,N], which rank candidates by their violation and then by their return."""
-
-
 class Planner(Protocol):
-    """It may also set `needs_gradients` and `accepts_offsets`; both are false if it does not."""
+    """It may also set `needs_gradients`, which is false if it does not."""
 
     def init(self, batch: int) -> Tensor:
         """The plan[B,...] at an episode's start."""
@@ -187,31 +199,33 @@ class WholeSearch(Protocol):
 
 
 class Backend(Protocol):
-    """Gives a twin of each part that costs time. Twins hold the same tensors, so checkpoints do not tell them apart.
+    """Fast implementations of the parts that cost time. They hold the reference's tensors, so checkpoints are alike.
 
-    A subclass inherits the last three methods, which leave their part to the reference.
+    It lists what it supports by exact type. Where a method gives None, as it does by default, the reference runs.
     """
 
     name: str
     fixed_batch: bool  # whether each new batch size is costly
 
-    def supports(self, model: Model, planner: Planner, functions: bool) -> bool:
-        """`functions` is whether the goal has any function or limit of the user's."""
+    def supports(self, model: Model, planner: str | None, problem: Any) -> bool:
+        """`planner` is the name of a built-in one, or None for the user's own or for one that watches the clock."""
 
     def network(self, reference: Any) -> Any: ...
 
     def optimiser(self, network: Any, weight_decay: float) -> Optimiser: ...
 
-    def rollout(self, model: Any, actions: Any, value: Any) -> Rollout: ...
-
-    def search(
-        self, planner: Planner, imagination: Any, value: Any, horizon: int, proposals: int, offsets: bool
-    ) -> WholeSearch | None:
-        """Asked only where the goal has nothing of the user's."""
+    def rollout(self, model: Any, actions: Any, value: Any) -> Rollout | None:
         return None
 
-    def steps(self, name: str) -> Callable[..., Tensor] | None:
-        """A twin of a learner's inner loop: `dynamics` or `value`."""
+    def search(self, search: Any) -> WholeSearch | None:
+        return None
+
+    def steps(self, *losses: Loss) -> Callable[..., Tensor] | None:
+        """A learner's inner loop, of many gradient steps on exactly these losses."""
+        return None
+
+    def solver(self) -> Callable[..., Tensor] | None:
+        """The iterations of the linear MPC's solver."""
         return None
 
     def compile(self, function: Function, mutated: Iterable[Tensor]) -> Function:

@@ -62,6 +62,11 @@ class Reader:
             raise UserError(f"some of {name} lie outside {self._actions.space}")
         return rows
 
+    def preview(self, given: Any, horizon: int) -> np.ndarray | None:
+        """-> [1,H,O]"""
+        table = self._agent.problem.signals.preview(given, horizon)
+        return None if table is None else table[None]
+
     def past(self, past: tuple[Any, Any] | None, lags: int) -> torch.Tensor | None:
         """-> [1,lags,O+V], newest first"""
         if past is None or not lags or not len(past[1]):

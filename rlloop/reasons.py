@@ -9,7 +9,6 @@ import torch
 from rlloop.agent.agent import Decision, Situation
 from rlloop.build.parts import Parts
 from rlloop.models.intervals import COVERAGE, STARTLING
-from rlloop.models.plant import Plant
 
 _RECENT = 0.05  # the weight of the latest error in `surprise`
 _ADAPT, _LEAST, _MOST = 0.2, 0.5, 10.0  # how fast intervals follow their misses, and the factors that they keep within
@@ -52,11 +51,11 @@ class Explainer:
         centre, width = agent.model.output(paths.states[1:, :, 0, 0, 0]).mean(1), paths.rewards.new_zeros(())
         rejected = [agent.names[i] if agent.names else int(i) for i in agent.missed(decision.carry)[0].nonzero()[0]]
         before = None if rejected else before
-        if isinstance(parts.model, Plant):  # back in the reading's own turn, if it wraps
+        if parts.model and agent.problem.signals.periods:  # back in the reading's own turn, if it wraps
             start = parts.model.output(paths.states[0, 0, 0, 0, 0])
             reading = torch.tensor(now.obs[0], device=agent.device)
             centre = centre + (parts.model.nearest(start, reading) - start).nan_to_num(0, 0, 0) * (not rejected)
-        if parts.limits and intervals is not None and self._learns and not intervals.usual.any():
+        if agent.problem.on_states and intervals is not None and self._learns and not intervals.usual.any():
             feasible[:] = False  # an untested model vouches for nothing
         novelty = surprise = np.nan  # known dynamics have no data to go by
         if intervals is not None:
@@ -69,6 +68,8 @@ class Explainer:
         mean, low, high = (x[:, :real].cpu().numpy() for x in (centre, centre - width, centre + width))
         action, total = agent.actions.to_env(actions[0]), float(agent.objective.returns(paths))
         doubted = (*rejected, *["previous_action"] * (not read_back))
+        if now.preview is not None and (used := agent.observe(now)[2].preview) is not None:
+            doubted += ("preview",) * bool((used.isnan().cpu().numpy() & ~np.isnan(now.preview)).any())
         return Reasons(action, plan, total, mean, low, high, bool(feasible[0]), novelty, surprise, doubted)
 
     def _surprise(self, parts: Parts, before: Situation | None, now: Situation) -> float:
@@ -83,7 +84,7 @@ class Explainer:
             return np.nan
         if before is not None and not now.first[0]:
             normalised = agent.actions.encode(torch.tensor(now.last.action, device=agent.device))
-            z = parts.model.as_learned(agent.observe(before)[1])
+            z = parts.model.undisturbed(agent.observe(before)[1])
             forecast = intervals.forecast(agent.imagination.unroll(z, normalised[:, None, None], None))
             seen = agent.model.nearest(
                 agent.model.encode(torch.tensor(now.obs, device=agent.device)), forecast.centre[0]

@@ -11,7 +11,7 @@ from rlloop.results.published import read_published
 from rlloop.results.runs import RETURN, find_runs, group_runs
 from rlloop.run.files import replacing, write_text
 from rlloop.support.errors import UserError
-from rlloop.support.parsing import parse
+from rlloop.support.parsing import Number, parse
 
 
 def _thresholds(envs: set[str], options: list[str], metric: str) -> dict[str, float | None]:
@@ -21,7 +21,7 @@ def _thresholds(envs: set[str], options: list[str], metric: str) -> dict[str, fl
         env, _, number = option.rpartition("=")
         if env and env not in envs:
             raise UserError(f"--threshold names {env}, but the finished runs are on {', '.join(sorted(envs))}")
-        thresholds |= dict.fromkeys([env] if env else envs, parse(float, number, "--threshold"))
+        thresholds |= dict.fromkeys([env] if env else envs, parse(Number, number, "--threshold"))
     return thresholds
 
 

@@ -14,13 +14,12 @@ from rlloop.agent.agent import Situation
 from rlloop.backends.cpu import Fused
 from rlloop.backends.cuda import Graphed, Trimmed
 from rlloop.build.agent import Reference, build
-from rlloop.build.values import settle
 from rlloop.config.composition import compose
 from rlloop.config.recipes import Sizes
 from rlloop.config.schema import parse_config
+from rlloop.config.settling import settle
 from rlloop.data.buffer import COLUMNS
 from rlloop.data.storage import stored_buffer
-from rlloop.models.plant import Plant
 from rlloop.planners import cem
 from rlloop.run import checkpoint
 
@@ -92,8 +91,8 @@ def scramble(parts, seed=0):
     model.net.layers[-1][0].mul_(5)
     model.net.layers[-1][1][:, model.heads.end] = -0.2
     model.can_end.fill_(1)
-    if isinstance(model, Plant):
-        for tensor, size in ((model.centre, 1), (model.coefficients, 0.05), (model.drift, 0.1)):
+    if model.arx:
+        for tensor, size in ((model.arx.centre, 1), (model.arx.coefficients, 0.05), (model.arx.drift, 0.1)):
             tensor.copy_(torch.randn(tensor.shape, generator=rng) * size)
         model.trust.fill_(0.5)
     if parts.value:

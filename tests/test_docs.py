@@ -43,7 +43,7 @@ def test_the_reference_lists_every_key_with_its_default():
     tree = compose(["env=gym"])[0]
     tree["planner"] = {
         key: tree["planner"][key]
-        for key in ("horizon", "population", "iterations", "knots", "force_offsets", "deadline_ms")
+        for key in ("horizon", "population", "iterations", "knots", "solver_iterations", "deadline_ms")
     }
     plain = {key: PLAIN[key] if value == "auto" and key in PLAIN else value for key, value in dotted(tree).items()}
     assert listed == plain | {

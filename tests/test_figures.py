@@ -14,6 +14,7 @@ from ovens import fit
 import rlloop
 from experiments.oven import under_pi
 from rlloop import evaluate, report, train
+from rlloop.protocols import Context
 
 
 class Stubborn(toys.Point):
@@ -64,9 +65,14 @@ def test_the_last_line_says_when_a_run_is_no_better_than_its_warm_up(capsys):
 def test_limits_at_load_time_get_the_margins_of_the_runs_intervals(stored_run):
     run = ROOT / "tests/fixtures" / stored_run if stored_run else learn("Pendulum-v1", "run", "steps=150").run_dir
     loose, tight = (rlloop.load(run, overrides=["limits.high=[0.9]", f"limits.risk={p}"]) for p in (0.05, 0.001))
-    why, margins = loose.decide([-1, 0, 0][: loose.observation_space.shape[0]]), loose._parts.limits.margins(30)
+    why, margins = (
+        loose.decide([-1, 0, 0][: loose.observation_space.shape[0]]),
+        loose._parts.violations.margins(30, Context())[:, 0],
+    )
     assert 0.3 < margins[0, 0] / (why.high - why.forecast)[0, 0] < 3 and (margins.diff(dim=0) >= 0).all()
-    torch.testing.assert_close(tight._parts.limits.margins(30), margins * 3.0902 / 1.6449, rtol=1e-3, atol=0)
+    torch.testing.assert_close(
+        tight._parts.violations.margins(30, Context())[:, 0], margins * 3.0902 / 1.6449, rtol=1e-3, atol=0
+    )
 
 
 def test_the_fit_reports_only_horizons_with_enough_forecasts():

@@ -181,7 +181,7 @@ def test_a_users_own_loop_loses_no_frame():
 
 def test_functions_and_limits_get_the_vector_parts():
     controller = learn(BAR, "run", "+env.kwargs.beside=true", "reward=test_pictures.go_low", "limits.high=[7]", *QUICK)
-    assert (controller._parts.limits.margins(3)[:, 0] > 0).all()
+    assert (controller._parts.intervals.errors(3)[:, 0] > 0).all()
     with pytest.raises(UserError, match="the vector parts have 1"):
         learn(BAR, "other", "+env.kwargs.beside=true", "limits.high=[7,7]")
 

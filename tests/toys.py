@@ -176,10 +176,6 @@ class Undeclared(Whole):
     needs_gradients = False
 
 
-class Offsets(Constant):
-    accepts_offsets = True
-
-
 class Network(torch.nn.Module):
     """With everything that could break an exact resume: dropout, running statistics, and frozen and unused weights."""
 

@@ -1,1 +1,1 @@
-"""From observations to actions: deciding, exploring, stepping envs and playing episodes."""
+"""From an observation to an action: rollouts, their scores, the search, the actor and critics, and exploration."""

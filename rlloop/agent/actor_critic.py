@@ -1,4 +1,4 @@
-"""The terminal value and the actor."""
+"""A deterministic actor and twin critics, as in TD3 (Fujimoto et al., 2018). They give a plan's terminal value."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ class ActorCritic:
         self.summit = self._units.new_full((), math.inf)  # about the highest value of a real state, where that is kept
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"critics": self.critics.params, "prior": self.actor.params, "units": self._units, "summit": self.summit}
+        return {"critics": self.critics.params, "actor": self.actor.params, "units": self._units, "summit": self.summit}
 
     def __call__(self, z: Tensor, critics: MLP | None = None, rng: Generator | None = None) -> Tensor:
         """z[*,Z] -> [*]. For a target, give a copy of the critics, and a generator."""
@@ -134,7 +134,7 @@ class DiscreteActorCritic(ActorCritic):
         return (outputs * self.picks(self.greedy(outputs))).sum(1, keepdim=True)
 
 
-def pushes(shape: tuple[int, ...], rng: Generator, device: torch.device) -> Tensor:
+def perturbations(shape: tuple[int, ...], rng: Generator, device: torch.device) -> Tensor:
     """Random offsets [*,A] from the actor's action, sized from 0.06 to 2: the useful size depends on the task."""
     sizes = torch.rand(*shape[:-1], 1, generator=rng, dtype=torch.float32, device=device).mul_(math.log(0.03)).exp_()
     return torch.randn(shape, generator=rng, dtype=torch.float32, device=device).mul_(2 * sizes)

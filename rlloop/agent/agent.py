@@ -1,4 +1,4 @@
-"""From observations to actions."""
+"""Model-predictive control: observe, search, and apply the plan's first action."""
 
 import threading
 import warnings
@@ -10,9 +10,10 @@ from torch import Generator, Tensor
 
 from rlloop.agent.monitor import SearchMonitor
 from rlloop.agent.search import Search
-from rlloop.models.plant import Plant
-from rlloop.models.ranges import in_range
-from rlloop.protocols import Backend, Trajectories
+from rlloop.models.ensemble import Ensemble
+from rlloop.models.ranges import Ranges, in_range
+from rlloop.problem.costs import Transition
+from rlloop.protocols import Backend, Context, Trajectories
 from rlloop.support.errors import UserError
 
 _AT_ONCE = 64  # envs in one search of `act_where`, which bounds its memory
@@ -23,7 +24,7 @@ class Decision(NamedTuple):
 
     action: np.ndarray  # [B,V] in the env's units; NaN before the first
     plan: Tensor  # [B,...] the planner's warm start
-    carry: Tensor  # [B,C] the model's memory
+    carry: Tensor  # [B,C] the level and the age of any actions with levels, and then the model's memory
     stats: dict[str, np.ndarray]  # each [B]
     monitor: SearchMonitor | None = None  # the search, if it was followed
 
@@ -36,6 +37,11 @@ class Situation(NamedTuple):
     obs: np.ndarray  # [B,O]
     first: np.ndarray  # [B] true where an episode starts; there, only `last.action` is remembered
     last: Decision
+    preview: np.ndarray | None = None  # [B,H,O], as in `Context`
+
+    @property
+    def ahead(self) -> Tensor | None:
+        return None if self.preview is None else torch.from_numpy(self.preview)
 
     def packed(self) -> Tensor:
         return torch.from_numpy(np.concatenate([self.obs, self.last.action, self.first[:, None]], 1, dtype=np.float32))
@@ -44,15 +50,18 @@ class Situation(NamedTuple):
 class Agent:
     """Receding-horizon control. It keeps no state between decisions."""
 
-    def __init__(self, search: Search, backend: Backend, deadline: float | None = None) -> None:
+    def __init__(
+        self, search: Search, backend: Backend, deadline: float | None = None, ranges: Ranges | None = None
+    ) -> None:
         """`deadline` is in seconds, for each env."""
         self.search, self._gradients, self._deadline = search, search.needs_gradients, deadline
         self.imagination, self.objective, self.value = search.imagination, search.objective, search.value
         self.model, self.actions = self.imagination.model, self.imagination.actions
         self.device = self.actions.device
-        self.planner, self.rate = search.planner, search.rate
+        self.planner, self.problem, self._ranges = search.planner, self.imagination.problem, ranges
+        self.dwelling = 2 * self.actions.width * (self.problem.levels is not None)  # columns of the carry
         self._rng, self.turn = Generator(self.device if self.device.type == "cuda" else "cpu"), _Turn()
-        self.gate = self.model.gate if isinstance(self.model, Plant) else None
+        self.gate = self.model.gate if isinstance(self.model, Ensemble) else None
         self.guarded = False  # whether it may be driving equipment
         self.names: list[str] = []  # of the observation's columns, if they have any
         self.stat_names: list[str] = []
@@ -61,7 +70,8 @@ class Agent:
     def start(self, batch: int) -> Decision:
         """What stands for the last decision before there has been one."""
         unknown = np.full((batch, self.actions.width), np.nan, np.float32)
-        return Decision(unknown, self.planner.init(batch).detach(), self.model.initial(batch), {})
+        carry = torch.nn.functional.pad(self.model.initial(batch), (self.dwelling, 0))
+        return Decision(unknown, self.planner.init(batch).detach(), carry, {})
 
     def act(self, now: Situation, seed: int, optimism: float = 0.0, followed: bool = False) -> Decision:
         """If `followed`, the same decision can then be given to `forecast`."""
@@ -69,7 +79,7 @@ class Agent:
         monitor, width = SearchMonitor(seconds) if followed or seconds is not None else None, self.actions.width
         # Leaving inference mode also turns gradients on.
         with self.turn.lock, torch.inference_mode(not self._gradients):
-            given = (now.packed(), now.last.plan, now.last.carry, self._rng.manual_seed(seed), optimism)
+            given = (now.packed(), now.last.plan, now.last.carry, self._rng.manual_seed(seed), optimism, now.ahead)
             outputs, plan, carry = self.decide(*given, monitor) if monitor else self._decide(*given)
             table = outputs.to("cpu", copy=True).numpy()
             if self._fixed_batch:  # the next replay overwrites them
@@ -112,11 +122,12 @@ class Agent:
         self, due: np.ndarray, now: Situation, seed: int, optimism: float = 0.0, strict: bool = True
     ) -> Decision:
         """As `act` and `verify` where due[B]; the other rows keep the last decision."""
-        (obs, first, last), chosen = now, np.arange(len(due)) if self._fixed_batch else due.nonzero()[0]
+        (obs, first, last, preview), chosen = now, np.arange(len(due)) if self._fixed_batch else due.nonzero()[0]
         action, plan, carry = last.action.copy(), last.plan.clone(), last.carry.clone()
         for part, rows in enumerate(np.split(chosen, range(_AT_ONCE, len(chosen), _AT_ONCE))):
             some = Decision(last.action[rows], last.plan[rows], last.carry[rows], {}).forgetting(first[rows])
-            made, kept = self.act(Situation(obs[rows], first[rows], some), seed + part, optimism), due[rows]
+            ahead = None if preview is None else preview[rows]
+            made, kept = self.act(Situation(obs[rows], first[rows], some, ahead), seed + part, optimism), due[rows]
             into, stats = rows[kept], {name: column[kept] for name, column in made.stats.items()}
             if len(into):
                 own = made._replace(carry=made.carry[kept], stats=stats)
@@ -124,16 +135,30 @@ class Agent:
             action[into], plan[into], carry[into] = made.action[kept], made.plan[kept], made.carry[kept]
         return Decision(action, plan, carry, {})
 
+    def preview(self, given: list) -> np.ndarray | None:
+        """Each env's `info["preview"]` -> [B,H,O]. It means nothing to an agent with no signals to give it for."""
+        signals = self.problem.signals
+        tables = [signals.preview(one, self.search.horizon) for one in given] if signals.exogenous else []
+        blank = next((table + np.nan for table in tables if table is not None), None)
+        return None if blank is None else np.stack([blank if table is None else table for table in tables])
+
     @torch.no_grad()
-    def observe(self, now: Situation) -> tuple[Tensor, Tensor]:
-        """The next carry, and z[B,Z]."""
-        return self._observe(now.packed(), now.last.carry)[:2]
+    def observe(self, now: Situation) -> tuple[Tensor, Tensor, Context]:
+        """The next carry, z[B,Z] and the context."""
+        return self._observe(now.packed(), now.last.carry, now.ahead)[:3]
 
     def reward(self, *step: np.ndarray) -> np.ndarray:
-        """obs[M,O], action[M,V], next_obs[M,O] -> [M], by the user's function."""
-        function, (obs, action, after) = self.imagination.goal.reward, (torch.tensor(x).to(self.device) for x in step)
-        assert function is not None
-        return function(self.model.encode(obs), action, self.model.encode(after)).detach().cpu().numpy()
+        """obs[M,O], action[M,V], next_obs[M,O] -> [M], by the problem's costs, with none for moving."""
+        obs, action, after = (torch.tensor(x).to(self.device) for x in step)
+        transition = Transition(self.model.encode(obs), action, self.model.encode(after), action)
+        return self.problem.reward(transition, obs.new_zeros(len(obs))).detach().cpu().numpy()
+
+    def constrained(self, action: np.ndarray, now: Situation, carry: Tensor) -> np.ndarray:
+        """action[B,V] as the constraints on actions allow it. `carry` has taken in `now`."""
+        if not self.problem.on_actions:
+            return action
+        given = (torch.tensor(x, device=self.device) for x in (action, now.last.action))
+        return self.problem.project(next(given), next(given), self._ages(carry)).cpu().numpy()
 
     @torch.no_grad()
     def forecast(self, now: Situation, decision: Decision) -> tuple[Trajectories, np.ndarray]:
@@ -141,17 +166,18 @@ class Agent:
 
         The plan is its action, and then the rest of the best candidate; with no search, that action held.
         """
-        _, z, previous, _ = self._observe(now.packed(), now.last.carry)
+        _, z, context = self.observe(now)
         chosen, monitor = self.actions.encode(torch.tensor(decision.action, device=self.device)), decision.monitor
-        normalised, best = chosen[:, None, None].repeat(1, 1, max(self.search.horizon, 1), 1), None
+        plan, best = chosen[:, None, None].repeat(1, 1, max(self.search.horizon, 1), 1), None
         if monitor is not None and monitor.best is not None and monitor.chosen is not None:
             acted = torch.cat([monitor.chosen[:, None, None], monitor.best[:, :, 1:]], 2)
-            best = self.search.unroll(z, previous, torch.cat([acted, monitor.best], 1), None)
-            normalised = best.actions[:, 0, :, 0, :1].permute(1, 2, 0, 3).clone()
-            normalised[:, 0, 0] = chosen
-        paths = self.imagination.unroll(z, normalised, None, previous=previous)
+            both, reference = torch.cat([acted, monitor.best], 1), self.search.reference(z, context)
+            best = self.search.unroll(z, context, both, reference, None)
+            plan = best.actions[:, 0, :, 0, :1].permute(1, 2, 0, 3).clone()
+            plan[:, 0, 0] = chosen
+        paths = self.imagination.unroll(z, plan, None, context=context)
         judged = best or paths
-        return paths, (self.objective(judged) >= self.objective.returns(judged)).any(1).cpu().numpy()
+        return paths, (self.objective(judged, context=context) >= self.objective.returns(judged)).any(1).cpu().numpy()
 
     def decide(
         self,
@@ -160,28 +186,41 @@ class Agent:
         carry: Tensor,
         rng: Generator,
         optimism: float,
+        preview: Tensor | None = None,
         monitor: SearchMonitor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """inputs[B,O+V+1] -> [B,V+stats], the next plan and the next carry. Packed, so that one copy goes each way.
 
         Nothing here reads a tensor on the host, so a CUDA graph can hold all of it.
         """
-        carry, z, previous, first = self._observe(inputs, carry)
+        carry, z, context, first = self._observe(inputs, carry, preview)
         plan = torch.where(first.view(-1, *[1] * (plan.ndim - 1)), self.planner.init(len(z)), plan)
         chosen, plan, stats = self.search(
-            z, previous, plan.detach() if self._gradients else plan, rng, optimism, monitor
+            z, context, plan.detach() if self._gradients else plan, rng, optimism, monitor
         )
         action = self.actions.decode(self.actions.break_ties(chosen.float().nan_to_num(0.0).clamp(-1, 1), rng))
-        action = self.rate.applied(action, previous) if self.rate else action
+        assert context.previous is not None
+        action = self.problem.project(action, context.previous, context.ages)
         self.stat_names = list(stats)
         outputs = torch.column_stack([action, *stats.values()]).float()
         return (outputs.detach(), plan.detach(), carry) if self._gradients else (outputs, plan, carry)
 
-    def _observe(self, inputs: Tensor, carry: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        width = self.actions.width
+    def _observe(self, inputs: Tensor, carry: Tensor, preview: Tensor | None) -> tuple[Tensor, Tensor, Context, Tensor]:
+        width, model, levels = self.actions.width, self.model, self.problem.levels
         obs, previous, flag = inputs.to(self.device).split_with_sizes([inputs.shape[1] - width - 1, width, 1], 1)
-        first = flag.view(-1) > 0
-        return *self.model.observe(carry, self.model.encode(obs), previous, first), previous, first
+        first, dwelling = flag.view(-1) > 0, carry[:, : self.dwelling] if levels else carry
+        carry, z = model.observe(carry[:, self.dwelling :] if levels else carry, model.encode(obs), previous, first)
+        if levels:
+            carry = torch.cat([levels.remember(dwelling, previous), carry], 1)
+        if preview is not None:  # a value that is out of range is missing
+            preview, now = preview.to(self.device), model.output(z)[:, None]
+            valid = in_range(preview, now, self._ranges.table) if self._ranges else preview.isfinite()
+            preview = model.nearest(preview, now).where(valid, torch.nan)
+        innovations = self.gate.innovations(carry) if self.gate and self.problem.on_states else None
+        return carry, z, Context(previous, self._ages(carry), preview, innovations), first
+
+    def _ages(self, carry: Tensor) -> Tensor | None:
+        return carry[:, self.actions.width : self.dwelling] if self.dwelling else None
 
 
 class _Turn:

@@ -53,14 +53,17 @@ class Explorer:
     def __init__(self, agent: Agent, num_envs: int, seed: int, exploration: Exploration) -> None:
         self.agent, self._seed, self.exploration = agent, seed, exploration
         self._actions = make_actions(agent.actions.space, torch.device("cpu"))
-        self.last = agent.start(num_envs)
+        self.last, levels = agent.start(num_envs), agent.problem.levels
+        self._choices = levels.stepped.cpu() if levels else torch.tensor(bool(agent.actions.groups))  # no small steps
         self._noise = self._next_noise = torch.zeros(num_envs, agent.actions.size, dtype=torch.float32)
         self._decisions, self._fresh = 0, False
         self._region = self._next_region = TrustRegion.start(self._noise)
 
-    def situation(self, obs: np.ndarray, first: np.ndarray, forget: bool = True) -> Situation:
+    def situation(
+        self, obs: np.ndarray, first: np.ndarray, preview: np.ndarray | None = None, forget: bool = True
+    ) -> Situation:
         """With `forget`, an episode's start has moved the actuator, as a simulator's reset does."""
-        return Situation(obs, first | self._fresh, self.last.forgetting(first) if forget else self.last)
+        return Situation(obs, first | self._fresh, self.last.forgetting(first) if forget else self.last, preview)
 
     def choose(self, now: Situation, phase: Phase, followed: bool = False, explore: bool = True) -> Decision:
         """Nothing changes until `commit`, so a step that fails can be taken again."""
@@ -68,7 +71,7 @@ class Explorer:
         wanders, self._next_region = phase.warming_up and (explore or not phase.ready), self._region
         cautious = exploration.trust_region is not None and self._region.reach < 1 and not phase.proven
         if wanders or cautious:
-            carry, z = agent.observe(now)
+            carry, z, _ = agent.observe(now)
             if cautious and exploration.trust_region:
                 first, last = torch.tensor(now.first)[:, None], self._position(now)
                 self._next_region = exploration.trust_region.next(self._region, z, last, first, phase.trusted)
@@ -85,7 +88,7 @@ class Explorer:
                 return decision
             share = phase.noise * (min(self._next_region.reach / exploration.noise, 1) if cautious else 1)
             action = self._shaken(now.obs, decision.action, seed, phase.freedom, share)
-        action = self._within_rate(action, now)
+        action = agent.constrained(action, now, decision.carry)
         # Far from the limits, an untrusted model's wide margins would only push the plant about.
         guarded = phase.guarded and (not cautious or phase.trusted or self._next_region.near)
         if guarded and not (safe := agent.forecast(now, decision._replace(action=action, monitor=None))[1]).all():
@@ -102,20 +105,29 @@ class Explorer:
 
     def succeed(self, earlier: "Explorer") -> None:
         """Go on from where another agent's explorer was. Its memory is of no use, so the plant is taken to rest."""
-        self.last, self._fresh = self.last._replace(action=earlier.last.action), True
+        kept = self.agent.dwelling
+        carry = torch.cat([earlier.last.carry[:, :kept], self.last.carry[:, kept:]], 1)
+        self.last, self._fresh = self.last._replace(action=earlier.last.action, carry=carry), True
         self._noise, self._next_noise, self._decisions = earlier._noise, earlier._noise, earlier._decisions
         self._region = self._next_region = earlier._region
+
+    def moved(self, action: np.ndarray) -> None:
+        """The actuator stands at action[B,V], and may only just have come there."""
+        carry = self.last.carry.clone()
+        carry[:, : self.agent.dwelling] = 1
+        self.last = self.last._replace(action=action, carry=carry)
 
     def state_dict(self) -> dict[str, Any]:
         last = {"action": torch.tensor(self.last.action), "plan": self.last.plan, "carry": self.last.carry}
         own = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in last.items()}
-        own |= {"tally": self.exploration.visit_counts.table} if self.exploration.visit_counts else {}
+        own |= {"visit_counts": self.exploration.visit_counts.table} if self.exploration.visit_counts else {}
         own |= {"region": self._region._asdict()} if self.exploration.trust_region else {}  # type: ignore[dict-item]
         return own | {"noise": self._noise, "decisions": self._decisions, "fresh": self._fresh}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Formats 1 and 2 have no action and no carry, and their models need neither."""
         plan, carry = (state.get(name, self.last.carry).to(self.agent.device) for name in ("plan", "carry"))
+        plan = plan if plan.shape == self.last.plan.shape else self.last.plan  # it was parameterised otherwise
         # A gate's memory ends the carry, and starts empty in a run that had none.
         carry = torch.nn.functional.pad(carry, (0, self.last.carry.shape[1] - carry.shape[1]))
         region = Region(**state["region"]) if "region" in state else self._region._replace(reach=1.0)
@@ -123,11 +135,11 @@ class Explorer:
         self.last = Decision(np.asarray(state.get("action", self.last.action)), plan, carry, {})
         self._noise = self._next_noise = state["noise"]
         self._decisions, self._fresh = state["decisions"], state.get("fresh", False)
-        if self.exploration.visit_counts and "tally" in state:
-            self.exploration.visit_counts.table.copy_(state["tally"])
+        if self.exploration.visit_counts and "visit_counts" in state:
+            self.exploration.visit_counts.table.copy_(state["visit_counts"])
 
     def _position(self, now: Situation) -> torch.Tensor:
-        """[B,A]: the last action's point, or NaN."""
+        """[B,A]: the last action, normalised, or NaN."""
         action = torch.tensor(now.last.action)
         return self._actions.encode(action).masked_fill(action.isnan().any(1, keepdim=True), torch.nan)
 
@@ -136,10 +148,6 @@ class Explorer:
         missed = self.agent.missed(carry)
         return np.where(missed > 0, self.agent.model.output(z).cpu().numpy(), obs) if missed.any() else obs
 
-    def _within_rate(self, action: np.ndarray, now: Situation) -> np.ndarray:
-        rate = self.agent.rate
-        return rate.applied(torch.from_numpy(action), torch.tensor(now.last.action)).numpy() if rate else action
-
     def _planned(self, now: Situation, seed: int, optimism: float, followed: bool, cautious: bool) -> Decision:
         decision, codec = self.agent.act(now, seed, optimism, followed), self._actions
         if not cautious or codec.groups:
@@ -147,7 +155,8 @@ class Explorer:
         self._next_region, normalised = TrustRegion.confine(
             self._next_region, codec.encode(torch.from_numpy(decision.action))
         )
-        return decision._replace(action=self._within_rate(codec.decode(normalised).numpy(), now))
+        action = np.where(self._choices.numpy(), decision.action, codec.decode(normalised).numpy())
+        return decision._replace(action=self.agent.constrained(action, now, decision.carry))
 
     def _wandered(self, now: Situation, seed: int, correlation: float, explore: bool, cautious: bool) -> np.ndarray:
         codec, first = self._actions, torch.from_numpy(now.first)[:, None]
@@ -158,17 +167,17 @@ class Explorer:
             if not explore:
                 normalised = self._position(now).nan_to_num(0.0)
             elif cautious:
-                normalised = TrustRegion.wander(self._next_region, normalised, bool(codec.groups))
+                normalised = TrustRegion.wander(self._next_region, normalised, self._choices)
             return codec.decode(normalised).numpy()
         # Changes sum to little, so a controller that starts from the last action does not drift away.
-        size = _SWITCHING if codec.groups else _DITHER * (_WARY if self.exploration.has_limits else 1)
+        size = torch.where(self._choices, _SWITCHING, _DITHER * (_WARY if self.exploration.has_limits else 1)).float()
         dither = size * explore * (self._next_noise - self._noise).masked_fill(first, 0)
         return codec.decode(
             codec.encode(torch.from_numpy(self.exploration.policy(now.obs, now.first))) + dither
         ).numpy()
 
     def _shaken(self, obs: np.ndarray, action: np.ndarray, seed: int, freedom: float, share: float) -> np.ndarray:
-        """action[B,V] plus noise on the planner's scale."""
+        """action[B,V] plus noise on the normalised scale."""
         codec, noise = self._actions, np.random.default_rng(seed).standard_normal(self._noise.shape, np.float32)
         normalised = codec.encode(torch.from_numpy(action)) + torch.from_numpy(share * self.exploration.noise * noise)
         if self.exploration.visit_counts:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from rlloop.agent.actor_critic import ActorCritic
-from rlloop.problem.problem import Goal
-from rlloop.protocols import Later, Trajectories
+from rlloop.agent.imagination import NO_CONTEXT
+from rlloop.agent.violations import Violations
+from rlloop.problem.problem import Problem
+from rlloop.protocols import Context, Later, Trajectories
 from rlloop.support.machine import readable
 
 TIE = 1e-3  # the cost of leaving the actor's plan, in standard deviations of the value
@@ -16,25 +18,31 @@ TIE = 1e-3  # the cost of leaving the actor's plan, in standard deviations of th
 
 @dataclass
 class ExpectedReturn:
-    """It is differentiable wherever its rollouts are."""
+    """It is differentiable wherever its rollouts are.
 
-    goal: Goal
+    `optimism` weighs the members' disagreement: above 0 as a bonus while collecting, and below 0 as a penalty offline,
+    as in MOPO (Yu et al., 2020).
+    """
+
+    problem: Problem
     value: ActorCritic | None = None
     disagreement: Callable[[Tensor], Tensor] | None = None
-    violations: list[Callable[[Trajectories], Tensor | None]] = field(default_factory=list)  # -> [E,B,P,N], if any
+    violations: Violations | None = None
     _tables: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
 
-    def __call__(self, paths: Trajectories, optimism: float = 0.0, capped: bool = False) -> Tensor:
-        """-> scores[B,N]. With `capped`, the terminal value counts up to its ceiling."""
+    def __call__(
+        self, paths: Trajectories, optimism: float = 0.0, capped: bool = False, context: Context = NO_CONTEXT
+    ) -> Tensor:
+        """-> scores[B,N], by violation and then by return. With `capped`, the value counts up to its ceiling."""
         returns = _mean(self.particles(paths, optimism, capped))
-        found = [_mean(violation) for measure in self.violations if (violation := measure(paths)) is not None]
-        if not found:
+        if self.violations is None or (violation := self.violations(paths, context)) is None:
             return returns
         # Any violation outweighs any difference of returns, and of the tie-breaks that are added to them.
-        violation, size = torch.stack(found).sum(0), returns.detach().nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
-        return returns - (violation + (violation > 0)) * (2 * size + (self.value.scale if self.value else 0) + 1e-20)
+        size = returns.detach().nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+        return returns - violation * (2 * size + (self.value.scale if self.value else 0) + 1e-20)
 
     def returns(self, paths: Trajectories, optimism: float = 0.0, later: Later | None = None) -> Tensor:
+        """-> [B,N], the mean over members and particles. `later` stands in for the value."""
         return _mean(self.particles(paths, optimism, later=later))
 
     def particles(
@@ -50,21 +58,21 @@ class ExpectedReturn:
         if not readable(rewards) or paths.terminated.numpy().any():  # on a CPU, looking costs less than masking
             terminated = paths.terminated.reshape(horizon, -1)
             dead = (earlier @ terminated).bool().view(-1, *rows)
-            rewards = torch.where(terminated.bool().view(-1, *rows), self.goal.at_ends(paths.end_rewards), rewards)
+            rewards = torch.where(terminated.bool().view(-1, *rows), self.problem.at_ends(paths.end_rewards), rewards)
         if optimism and self.disagreement is not None:
             rewards = rewards.add(self.disagreement(paths.states), alpha=optimism)
         returns = (discounts * (rewards if dead is None else rewards.masked_fill_(dead[:-1], 0))).sum(0)
         if self.value is not None:
             last = (later or self.value)(paths.states[-1])
             last = last.clamp_max(self.value.ceiling()) if capped else last
-            returns.add_(last if dead is None else last.masked_fill(dead[-1], 0), alpha=self.goal.discount**horizon)
+            returns.add_(last if dead is None else last.masked_fill(dead[-1], 0), alpha=self.problem.discount**horizon)
         return returns
 
     def _tables_for(self, horizon: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """[H+1,H] that sums the steps before each one (far faster than cumsum), and discounts[H,1,1,1,1]."""
         if horizon not in self._tables:
             steps = torch.arange(horizon + 1, device=device)
-            discounts = (self.goal.discount ** steps[:-1].double()).float().view(-1, 1, 1, 1, 1)
+            discounts = (self.problem.discount ** steps[:-1].double()).float().view(-1, 1, 1, 1, 1)
             self._tables[horizon] = (steps[:, None] > steps[:-1]).float(), discounts
         return self._tables[horizon]
 

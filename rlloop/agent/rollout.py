@@ -12,7 +12,9 @@ class ReferenceRollout:
     def __init__(self, model: Model, actions: Actions, value: ActorCritic | None = None) -> None:
         self._model, self._actions, self._value = model, actions, value
 
-    def __call__(self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_actor: bool) -> Trajectories:
+    def __call__(
+        self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_actor: bool, preview: Tensor | None = None
+    ) -> Trajectories:
         batch, count, horizon, _ = actions.shape
         rows = (self._model.members, batch, 1 if noise is None else noise.shape[3], count)
 
@@ -29,7 +31,11 @@ class ReferenceRollout:
             state, *rest = self._model.step(
                 states[-1], action, None if noise is None else spread(noise[h, ..., None, :])
             )
-            states.append(state)
+            states.append(
+                state
+                if preview is None or h >= preview.shape[1]
+                else self._model.given(state, spread(preview[:, h, None, None]))
+            )
             steps.append((action, *rest))
         columns = (states, *zip(*steps, strict=True))
         return Trajectories(*(torch.stack(list(column)).unflatten(2, rows[1:]) for column in columns))

@@ -1,17 +1,20 @@
-"""What the planner searches over: whole actions, offsets to the actor's, or moves."""
+"""How a plan is parameterised: as whole actions, as offsets to the actor's, or by move blocking.
+
+A planner sees only a box of parameters and their scores, so it works with any of them.
+"""
 
 import math
 
 import torch
 from torch import Generator, Tensor
 
-from rlloop.agent.actor_critic import ActorCritic, pushes
+from rlloop.agent.actor_critic import perturbations
 from rlloop.agent.imagination import Imagination
 from rlloop.agent.monitor import OutOfTime, SearchMonitor
-from rlloop.agent.move_blocking import MoveBlocking, RateLimit
-from rlloop.agent.objective import TIE
+from rlloop.agent.move_blocking import MoveBlocking
+from rlloop.agent.objective import TIE, ExpectedReturn
 from rlloop.planners._search import shift
-from rlloop.protocols import Objective, Planner, Score, Trajectories, WholeSearch
+from rlloop.protocols import Context, Planner, Score, Trajectories, WholeSearch
 from rlloop.support.errors import UserError
 
 Found = tuple[Tensor, Tensor, dict[str, Tensor]]  # what a planner gives
@@ -21,76 +24,88 @@ class Search:
     def __init__(
         self,
         imagination: Imagination,
-        objective: Objective,
-        value: ActorCritic | None,
+        objective: ExpectedReturn,
         planner: Planner,
         horizon: int,
         proposals: int = 0,
         offsets: bool = False,
         knots: MoveBlocking | None = None,
-        rate: RateLimit | None = None,
-        kernel: WholeSearch | None = None,
     ) -> None:
-        """With `offsets`, the planner's points are added to the actor's, which steers each rollout back from a bad
-        step. With `knots`, they are moves. With a horizon of 0, the value acts alone."""
-        self.imagination, self.objective, self.value, self.planner = imagination, objective, value, planner
-        self.horizon, self.rate, self.needs_gradients = horizon, rate, bool(getattr(planner, "needs_gradients", False))
+        """With `offsets`, plans are added to the actor's actions, which steers each rollout back from a bad step.
+
+        With a horizon of 0, the actor acts alone.
+        """
+        self.imagination, self.objective, self.value, self.planner = imagination, objective, objective.value, planner
+        self.horizon, self.needs_gradients = horizon, bool(getattr(planner, "needs_gradients", False))
         self._actions, self.proposals, self.offsets, self.knots = imagination.actions, proposals, offsets, knots
-        self._kernel = kernel
-        self._columns = self._actions.size * (knots.shapes if knots else 1)  # as the planner sees them
+        self.kernel: WholeSearch | None = None
+        self._columns = knots.columns if knots else self._actions.size  # as the planner sees them
 
     def __call__(
         self,
         z: Tensor,
-        previous: Tensor,
+        context: Context,
         plan: Tensor,
         rng: Generator,
         optimism: float,
         monitor: SearchMonitor | None = None,
     ) -> Found:
-        """z[B,Z], the last action[B,V] or NaN, and plan[B,...] -> the normalised[B,A] to act on, the next plan and stats."""
+        """z[B,Z] and plan[B,...] -> the normalised action[B,A], the next plan and stats."""
         value = self.value
         if not self.horizon and value is not None:
             return value.choose(z, rng, optimism), plan, {}
-        if self._kernel and (len(z) == 1 or torch.get_num_threads() == 1):  # it has one thread
-            normalised, plan, stats, best = self._kernel(z, plan, rng, optimism, monitor.left if monitor else math.inf)
+        if self.kernel and (len(z) == 1 or torch.get_num_threads() == 1):  # it has one thread
+            action, plan, stats, best = self.kernel(z, plan, rng, optimism, monitor.left if monitor else math.inf)
             if monitor:
-                monitor.best, monitor.chosen = best, normalised
+                monitor.best, monitor.chosen = best, action
         else:
-            normalised, plan, stats = self._search(z, previous, plan, rng, optimism, monitor)
-        return value.act(z) + normalised if value is not None and self.offsets else normalised, plan, stats
+            action, plan, stats = self._search(z, context, plan, rng, optimism, monitor)
+        return value.act(z) + action if value is not None and self.offsets else action, plan, stats
+
+    def reference(self, z: Tensor, context: Context) -> Tensor | None:
+        return self.knots.reference(z, context) if self.knots else None
+
+    def unroll(
+        self, z: Tensor, context: Context, candidates: Tensor, reference: Tensor | None, rng: Generator | None
+    ) -> Trajectories:
+        """candidates[B,N,*,*], as the planner sees them."""
+        actions = self.knots.expand(candidates, reference) if self.knots and reference is not None else candidates
+        actions = self._projected(actions, context) if self.imagination.problem.on_actions else actions
+        return self.imagination.unroll(z, actions, rng, self.offsets, context)
 
     def _search(
-        self, z: Tensor, previous: Tensor, plan: Tensor, rng: Generator, optimism: float, monitor: SearchMonitor | None
+        self, z: Tensor, context: Context, plan: Tensor, rng: Generator, optimism: float, monitor: SearchMonitor | None
     ) -> Found:
-        value = self.value
-        known: Tensor | None = z.new_zeros(len(z), 1, 1 if self.knots else self.horizon, self._columns)
-        if self.knots:  # each search starts from holding still, since the last one's knots have passed
-            plan = self.planner.init(len(z))
+        value, reference = self.value, self.reference(z, context)
+        known: Tensor | None = z.new_zeros(len(z), 1, self.horizon, self._columns)
+        if self.knots:  # there is no warm start, since the last plan's knots have passed
+            plan, known = self.planner.init(len(z)), self.knots.proposals[None, :, None].repeat(len(z), 1, 1, 1)
         elif not self.offsets:
-            known = self._propose(z, rng)
+            known = self._propose(z, context, rng)
 
         def objective(candidates: Tensor) -> Tensor:
-            scores = self.objective(self.unroll(z, previous, candidates, rng), optimism, capped=not self.offsets)
+            paths = self.unroll(z, context, candidates, reference, rng)
+            scores = self.objective(paths, optimism, not self.offsets, context)
             if known is None or value is None or self.knots:
                 return scores
             # Ties go to the actor. Where every safe plan scores the same, a free search drifts to the edge.
             apart = candidates if self.offsets else candidates - known[:, :1]
             return scores.addcmul(apart.square().mean((2, 3)), value.scale, value=-TIE)
 
-        normalised, plan, stats = self._run(objective, plan, rng, known, monitor)
-        if self.knots:
-            normalised = self.knots.spread(normalised[:, None, None], self._start(previous))[:, 0, 0]
-        return normalised, plan, stats
+        action, plan, stats = self._run(objective, plan, rng, known, monitor)
+        if self.knots and reference is not None:
+            action = self.knots.expand(action[:, None, None], reference)[:, 0, 0]
+        return action, plan, stats
 
-    def unroll(self, z: Tensor, previous: Tensor, candidates: Tensor, rng: Generator | None) -> Trajectories:
-        """candidates[B,N,*,*], as the planner sees them."""
-        normalised = self.knots.spread(candidates, self._start(previous)) if self.knots else candidates
-        normalised = self.rate.planned(normalised, previous) if self.rate else normalised
-        return self.imagination.unroll(z, normalised, rng, self.offsets, previous)
-
-    def _start(self, previous: Tensor) -> Tensor:
-        return self._actions.encode(previous).nan_to_num(0.0).clamp(-1, 1)
+    def _projected(self, normalised: Tensor, context: Context) -> Tensor:
+        """[B,N,H,A], as the constraints on actions would let them be applied."""
+        assert context.previous is not None
+        problem, ages = self.imagination.problem, None if context.ages is None else context.ages[:, None]
+        steps = [(problem.levels.nearest(context.previous) if problem.levels else context.previous)[:, None]]
+        for action in self._actions.decode(normalised).unbind(2):
+            steps.append(problem.project(action, steps[-1], ages))
+            ages = None if ages is None else torch.where(steps[-1] == steps[-2], ages + 1, 1.0)
+        return self._actions.encode(torch.stack(steps[1:], 2))
 
     def _run(
         self, objective: Score, plan: Tensor, rng: Generator, known: Tensor | None, monitor: SearchMonitor | None
@@ -122,11 +137,11 @@ class Search:
             monitor.chosen = found[0].detach()
         return found
 
-    def _propose(self, z: Tensor, rng: Generator) -> Tensor | None:
-        """[B,K,H,A]: the actor's own rollout, then ones that it steers back after a random first push."""
+    def _propose(self, z: Tensor, context: Context, rng: Generator) -> Tensor | None:
+        """[B,K,H,A]: the actor's own rollout, then ones that it steers back after a random first perturbation."""
         if not self.proposals:
             return None
         offsets = z.new_zeros(len(z), self.proposals, self.horizon, self._actions.size)
-        offsets[:, 1:, 0] = pushes(offsets[:, 1:, 0].shape, rng, z.device)
-        paths = self.imagination.unroll(z, offsets, rng, follow_actor=True)
+        offsets[:, 1:, 0] = perturbations(offsets[:, 1:, 0].shape, rng, z.device)
+        paths = self.imagination.unroll(z, offsets, rng, True, Context(preview=context.preview))
         return paths.actions[:, 0, :, 0].permute(1, 2, 0, 3).nan_to_num(0.0)

@@ -13,7 +13,7 @@ _READ_BACK = 0.04  # an actuator that reads further than this from its command w
 
 
 class Region(NamedTuple):
-    """On the planner's scale."""
+    """Of normalised actions."""
 
     centre: Tensor  # [B,A], NaN until the actuator's position is known
     reach: float  # the noise's deviation; from 1 on, actions are free
@@ -44,11 +44,10 @@ class TrustRegion:
         return Region(centre, min(region.reach * growth, 1.0), start, bool(near.any()))
 
     @staticmethod
-    def wander(region: Region, noise: Tensor, choices: bool) -> Tensor:
-        """noise[B,A] is standard normal -> normalised[B,A]. A choice has no small step, so it is left for short pulses."""
-        if choices:
-            return region.centre + noise * (0.35 + 3 * region.reach)
-        return region.centre + region.reach * noise.clamp(-_NOISE, _NOISE)
+    def wander(region: Region, noise: Tensor, choices: Tensor) -> Tensor:
+        """Standard normal noise[B,A] -> actions[B,A]. Where choices[A] have no small step, they get short pulses."""
+        pulses, steps = noise * (0.35 + 3 * region.reach), region.reach * noise.clamp(-_NOISE, _NOISE)
+        return region.centre + pulses.where(choices, steps)
 
     @staticmethod
     def confine(region: Region, normalised: Tensor) -> tuple[Region, Tensor]:

@@ -12,7 +12,7 @@ _CELLS = 2**16
 class VisitCounts:
     """A network takes a choice that fails nearly everywhere to fail everywhere, and would never try it again.
 
-    A state's hash picks its row, and pushes out any other state there. So one that never recurs is left to the value.
+    A state's hash picks its row, and evicts any other state there. So one that never recurs is left to the value.
     """
 
     def __init__(self, choices: int, groups: int) -> None:

@@ -1,1 +1,1 @@
-"""Optional twins of the reference, for CPUs and CUDA. Everything works without this folder."""
+"""Optional fast implementations of the reference, for CPUs and CUDA. Everything works without this folder."""

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from rlloop.agent.actor_critic import ActorCritic
-from rlloop.agent.rollout import ReferenceRollout
 from rlloop.backends.capture import Captured
+from rlloop.backends.supported import VALUES, is_built_in
 from rlloop.backends.taped_mlp import TapedMLP, TapedOptimiser
 from rlloop.backends.trimmed_rollout import TrimmedRollout
 from rlloop.envs.actions import Actions
 from rlloop.models.ensemble import Ensemble
 from rlloop.models.mlp import MLP
-from rlloop.models.plant import Plant
-from rlloop.planners import CEM, ICEM, MPPI, RandomShooting
-from rlloop.protocols import Backend, Function, Model, Optimiser, Planner, Rollout
+from rlloop.problem.costs import MoveCost
+from rlloop.problem.problem import Problem
+from rlloop.protocols import Backend, Function, Model, Optimiser, Rollout
 from rlloop.support.errors import UserError, first_cause
 
 
@@ -25,8 +25,8 @@ class Trimmed(Backend):
 
     name, fixed_batch = "cuda_trimmed", False
 
-    def supports(self, model: Model, planner: Planner, functions: bool) -> bool:
-        return isinstance(model, Ensemble) and isinstance(model.net, MLP)
+    def supports(self, model: Model, planner: str | None, problem: Problem) -> bool:
+        return is_built_in(model)
 
     def network(self, reference: MLP) -> MLP:
         return TapedMLP(reference.members, reference.sizes, reference.params, reference.norm)
@@ -34,9 +34,9 @@ class Trimmed(Backend):
     def optimiser(self, network: TapedMLP, weight_decay: float) -> Optimiser:
         return TapedOptimiser(network, weight_decay)
 
-    def rollout(self, model: Ensemble, actions: Actions, value: ActorCritic | None) -> Rollout:
+    def rollout(self, model: Ensemble, actions: Actions, value: ActorCritic | None) -> Rollout | None:
         """A plant's networks are too small for trimming to pay; it gains from the graph."""
-        return (ReferenceRollout if isinstance(model, Plant) else TrimmedRollout)(model, actions, value)
+        return None if model.arx or type(value) not in VALUES else TrimmedRollout(model, actions, value)
 
 
 class Graphed(Trimmed):
@@ -48,10 +48,10 @@ class Graphed(Trimmed):
         """A recording that fails is an error if `strict`. Otherwise that function runs unrecorded."""
         self._device, self._strict = device, strict
 
-    def supports(self, model: Model, planner: Planner, functions: bool) -> bool:
+    def supports(self, model: Model, planner: str | None, problem: Problem) -> bool:
         """A user's planner or function may do what a graph cannot hold."""
-        known = type(planner) in (CEM, ICEM, MPPI, RandomShooting) and not functions
-        return known and super().supports(model, planner, functions)
+        plain = all(type(term) is MoveCost for term in problem.terms) and problem.termination is None
+        return plain and planner in ("cem", "icem", "mppi", "random") and super().supports(model, planner, problem)
 
     def compile(self, function: Function, mutated: Iterable[Tensor]) -> Function:
         return Captured(function, mutated, self._device, self._failed)

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from rlloop.agent.actor_critic import ActorCritic
-from rlloop.backends.kernels.plant import unroll_plant
+from rlloop.backends.kernels.arx import unroll_arx
 from rlloop.backends.kernels.rollout import unroll, unroll_threaded
 from rlloop.backends.kernels.simd import TILE
 from rlloop.envs.actions import Actions, BoxActions
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
+from rlloop.models.history import EDGE
 from rlloop.models.mlp import MLP
-from rlloop.models.plant import EDGE, Plant
 from rlloop.protocols import Trajectories
 
 _NO_NOISE = np.zeros((0, 1, 1, 1, 1), np.float32)
+_NO_PREVIEW = np.zeros((0, 1, 1), np.float32)
 _POOL = threading.Lock()  # Numba's workqueue layer aborts the process if two threads enter it
 
 
@@ -44,7 +45,13 @@ class FusedRollout:
             self.actor = (value.actor.params.numpy(), np.array(value.actor.sizes, np.int64))
 
     def __call__(
-        self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_actor: bool, first_only: bool = False
+        self,
+        z: Tensor,
+        actions: Tensor,
+        noise: Tensor | None,
+        follow_actor: bool,
+        preview: Tensor | None = None,
+        first_only: bool = False,
     ) -> Trajectories:
         """With `first_only`, of one member, on one thread."""
         batch, count, horizon, n_action = actions.shape
@@ -67,13 +74,14 @@ class FusedRollout:
             unroll(self.model, *arguments, 0, self._members)
             out = out[:1]
         else:
-            self._run(*arguments)
+            self._run(_NO_PREVIEW if preview is None else _array(preview), *arguments)
         view = out[..., :rows].reshape(*out.shape[:3], batch, particles, count).transpose(1, 0, 3, 4, 5, 2)
         steps = view[:-1]
         columns = (view[..., :n_state], steps[..., n_state:-3], steps[..., -3], steps[..., -2], steps[..., -1])
         return Trajectories(*map(torch.from_numpy, columns))
 
-    def _run(self, *arguments: Any) -> None:
+    def _run(self, preview: np.ndarray, *arguments: Any) -> None:
+        assert not len(preview)  # only signals have one, and they need a nominal model
         threads = torch.get_num_threads()
         if threads == 1 or not _POOL.acquire(blocking=False):
             unroll(self.model, *arguments, 0, 1)
@@ -89,16 +97,18 @@ class FusedRollout:
         torch.set_num_threads(threads)  # Numba's OpenMP pool may be torch's too
 
 
-class FusedPlantRollout(FusedRollout):
+class FusedARXRollout(FusedRollout):
     """On one thread."""
 
-    def __init__(self, model: Plant, actions: Actions, value: ActorCritic | None = None) -> None:
+    def __init__(self, model: Ensemble, actions: Actions, value: ActorCritic | None = None) -> None:
         super().__init__(model, actions, value)
-        tensors = (model.centre, model.coefficients, model.drift, model.trust.view(1), model.moving, *model.spans())
-        self._plant, self._consulted = (*(x.numpy() for x in tensors), EDGE, model.history), model.consults_network
+        assert model.observer is not None
+        arx, stack, self._consulted = model.observer.arx, model.observer.stack, model.consults_network
+        tensors = (arx.centre, arx.coefficients, arx.drift, model.trust.view(1), stack.moving, *stack.spans())
+        self._arx = (*(x.numpy() for x in tensors), EDGE, model.history)
 
-    def _run(self, *arguments: Any) -> None:
-        unroll_plant(self.model, self._plant, *arguments, self._consulted() or len(arguments[3]) > 0)
+    def _run(self, preview: np.ndarray, *arguments: Any) -> None:
+        unroll_arx(self.model, self._arx, preview, *arguments, self._consulted() or len(arguments[3]) > 0)
 
 
 def _grid(actions: Actions) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from rlloop.agent.actor_critic import ActorCritic, pushes
+from rlloop.agent.actor_critic import ActorCritic, perturbations
 from rlloop.agent.imagination import Imagination
 from rlloop.agent.objective import TIE
 from rlloop.backends.fused_rollout import FusedRollout
@@ -42,7 +42,7 @@ class FusedCEM:
         proposals: int,
         offsets: bool,
     ) -> None:
-        rollout, model, goal = imagination.rollout, imagination.model, imagination.goal
+        rollout, model, problem = imagination.rollout, imagination.model, imagination.problem
         assert isinstance(rollout, FusedRollout) and isinstance(model, Ensemble)
         self._planner, self._imagination, self._members, self._horizon = planner, imagination, model.members, horizon
         self._rollout, self._proposals, self._offsets, critics = rollout, proposals, offsets, _NO_VALUE
@@ -57,7 +57,8 @@ class FusedCEM:
                 value.summit.view(1).numpy(),
             )
         numbers = np.array(
-            [goal.discount, goal.terminal_reward, goal.steps_forfeited * (goal.forfeit is not None)], np.float32
+            [problem.discount, problem.terminal_reward, problem.steps_forfeited * (problem.forfeit is not None)],
+            np.float32,
         )
         self._fixed = (rollout.model, rollout.actor, critics, (*numbers, model.reward_scale.view(1).numpy()))
         self._settings: dict[int, tuple] = {}
@@ -101,7 +102,7 @@ class FusedCEM:
         """[B,K,H*A]: the reference's proposals, without the members whose rollouts it throws away."""
         imagination, batch, count = self._imagination, len(z), self._proposals
         offsets = torch.from_numpy(np.zeros((batch, count, horizon, imagination.actions.size), np.float32))
-        offsets[:, 1:, 0] = pushes((batch, count - 1, offsets.shape[3]), rng, z.device)
+        offsets[:, 1:, 0] = perturbations((batch, count - 1, offsets.shape[3]), rng, z.device)
         offsets, noise = imagination.actions.break_ties(offsets, rng), imagination.noise(z, horizon, rng)
         actions = self._rollout(z, offsets, noise, True, first_only=True).actions.numpy()[:, 0, :, 0]
         proposals = np.where(np.isnan(actions), 0, actions).transpose(1, 2, 0, 3)

@@ -1,4 +1,4 @@
-"""Twins of the learners' inner loops, on the CPU kernels. Importing this compiles them."""
+"""Fast versions of the learners' inner loops, on the CPU kernels. Importing this compiles them."""
 
 import numpy as np
 import torch

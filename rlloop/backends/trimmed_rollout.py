@@ -37,7 +37,10 @@ class TrimmedRollout:
             self._weights[-1][:, n_in, n_out] = 1
         self._span = model.net.params.new_tensor([math.exp(LOG_STD_SPAN)])
 
-    def __call__(self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_actor: bool) -> Trajectories:
+    def __call__(
+        self, z: Tensor, actions: Tensor, noise: Tensor | None, follow_actor: bool, preview: Tensor | None = None
+    ) -> Trajectories:
+        assert preview is None  # only signals have one, and they need a nominal model
         model, size, heads = self._model, self._model.state_size, self._model.heads
         batch, count, horizon, n_action = actions.shape
         rows = (model.members, batch, 1 if noise is None else noise.shape[3], count)

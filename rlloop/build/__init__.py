@@ -1,1 +1,1 @@
-"""From settings to objects. Only here is a fast path chosen."""
+"""From settings to objects. Only here is a backend chosen."""

@@ -9,9 +9,10 @@ from gymnasium import Space
 
 from rlloop._started import collector_paused
 from rlloop.agent.agent import Situation
-from rlloop.build.agent import Reference, build, build_learners
+from rlloop.build.agent import Reference, build
 from rlloop.build.parts import Parts
 from rlloop.build.resources import device_of
+from rlloop.build.training import build_learners
 from rlloop.config.schema import Config
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.sampler import Uniform
@@ -27,7 +28,8 @@ def build_fastest(config: Config, observation_space: Space, action_space: Space,
     spaces, strict = (observation_space, action_space), config.backend == "fused"
     parts = build(config, *spaces, backends(config), batch=batch)
     if strict and isinstance(parts.backend, Reference):
-        cause = "model.network has no fast path" if config.model.network else "rlloop.backends is not installed"
+        own = "model.network" if config.model.network else "model.physics" if config.model.physics else "this model"
+        cause = f"{own} has no fast path" if backends(config) else "rlloop.backends is not installed"
         raise UserError(f"backend=fused, but {cause}: use backend=auto")
     if parts.backend.fixed_batch and not device_is_shared():  # or else nothing will be captured
         try:
@@ -39,6 +41,18 @@ def build_fastest(config: Config, observation_space: Space, action_space: Space,
             warnings.warn(f"{problem}, so plain torch is used", stacklevel=2)
             return build(config, *spaces, batch=batch)
     return parts
+
+
+def rebuilt(parts: Parts, config: Config) -> Parts:
+    """The same learned agent, under another config."""
+    spaces = (parts.observation_space, parts.actions.space)
+    if parts.model is None:
+        new = build(config, *spaces, **parts.functions)
+    else:
+        new = build_fastest(config, *spaces)
+        new.restore(parts.contents(False))
+    new.dry_run(new.usual_reading()[None])
+    return new
 
 
 def backends(config: Config) -> list[Backend]:
@@ -80,7 +94,7 @@ def verify_captured(config: Config, observation_space: Space, action_space: Spac
     _agree("a gradient step", captured, reference, 0.05)
 
     restore(plain.tensors(), fast.tensors())
-    z = fast.model.recall(torch.tensor(encoded[:1], device=device), None)
+    z = fast.model.from_past(torch.tensor(encoded[:1], device=device), None)
     returns = [
         agent.objective(agent.imagination.unroll(z, normalised, torch.Generator(device).manual_seed(0)))
         for agent in (fast.agent, plain.agent)

@@ -4,24 +4,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import Space
 from torch import Tensor
 
 from rlloop.agent.actor_critic import ActorCritic
 from rlloop.agent.agent import Agent, Situation
-from rlloop.build.checks import refit
+from rlloop.agent.violations import Violations
 from rlloop.config.schema import Config
 from rlloop.envs.actions import Actions
 from rlloop.envs.spaces import describe
+from rlloop.identification.checks import refit
 from rlloop.models.encoder import Encoder
 from rlloop.models.ensemble import Ensemble
 from rlloop.models.intervals import Intervals
 from rlloop.models.ranges import Ranges
-from rlloop.problem.constraints import Limits
 from rlloop.protocols import Backend
 from rlloop.run.formats import NEWER
 from rlloop.support.state import nest, restore, snapshot
+from rlloop.training.calibration import guess_spreads
 
 UNTRAINED = "this run has not learned enough to keep a plant safe: resume it until its warm-up is over"
 
@@ -37,7 +37,8 @@ class Parts:
     backend: Backend
     intervals: Intervals | None
     ranges: Ranges
-    limits: Limits | None
+    violations: Violations
+    functions: dict[str, Any]  # those that were given as objects, and not named in the config
     sample_time: float | None = None  # in seconds, if a table gave one
     refusal: str | None = None  # why it must not act
 
@@ -46,14 +47,14 @@ class Parts:
         return self.model.encoder if self.model else None
 
     def tensors(self) -> dict[str, Tensor]:
-        learned = {"model": self.model, "value": self.value, "outlook": self.intervals}
+        learned = {"model": self.model, "value": self.value, "intervals": self.intervals}
         return nest(**{name: part.tensors() for name, part in learned.items() if part})
 
     def restore(self, contents: dict[str, Any]) -> None:
         """From a checkpoint's."""
         restore(self.tensors(), contents["weights"], NEWER)
         self.sample_time = contents.get("sample_time")
-        if self.intervals and "outlook.range" not in contents["weights"]:
+        if self.intervals and "intervals.range" not in contents["weights"]:
             self.intervals.guess_range()
         untrained = self.config.is_guarded and self.model is not None and not self.model.inputs.count.any()
         self.refusal = contents.get("refusal") or (UNTRAINED if untrained else None)
@@ -61,16 +62,14 @@ class Parts:
 
     def refresh(self) -> None:
         """Works out what follows from the weights. Call it when they have changed."""
-        model, intervals = self.model, self.intervals
+        config, agent, model, intervals = self.config, self.agent, self.model, self.intervals
         assert model is not None and intervals is not None
         if not model.encoder:  # a code's range says nothing of the readings
-            refit(self.config, model, intervals, self.ranges)
-        if self.limits and model.inputs.count.any() and not intervals.spreads.any():
-            spread = torch.randn(32, model.state_size, generator=torch.Generator().manual_seed(0)).to(model.device)
-            with torch.no_grad():  # none were measured, so those of states like the data's must do
-                still = spread.new_zeros(len(spread), 1, len(intervals.spreads), self.actions.size)
-                paths = self.agent.imagination.unroll(model.inputs.mean + spread * model.inputs.std, still, None)
-                intervals.spreads.copy_(intervals.forecast(paths).spread.median(0).values.nan_to_num(0, 0))
+            refit(model, intervals, self.ranges, agent.problem.signals, config.from_table, config.is_guarded)
+        if agent.problem.on_states and not model.nominal and model.inputs.count.any() and not intervals.spreads.any():
+            guess_spreads(model, intervals, agent.imagination)
+        if agent.search.knots and agent.search.knots.solver:
+            agent.search.knots.solver.refresh()
 
     def contents(self, offline: bool) -> dict[str, Any]:
         """The part of a checkpoint that a controller needs."""
@@ -82,6 +81,12 @@ class Parts:
             "sample_time": self.sample_time,
             "refusal": self.refusal,
         }
+
+    def usual_reading(self) -> np.ndarray:
+        """[O]"""
+        if (model := self.model) is None:
+            return np.ones(self.agent.problem.signals.observed, np.float32)
+        return model.decode(model.output(model.inputs.mean)).cpu().numpy()
 
     def dry_run(self, obs: np.ndarray, optimism: float = 0.0, wholly: bool = False) -> None:
         """One throwaway decision on obs[B,O]: it compiles, and tries the user's code. `wholly` adds a forecast."""

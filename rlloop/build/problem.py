@@ -1,180 +1,153 @@
-"""What only plants have: roles for signals, a history, limits, and a report on the fit."""
+"""From settings to the control problem."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate
-from pathlib import Path
-from statistics import NormalDist
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
 from torch import Tensor
 
-from rlloop.agent.move_blocking import RateLimit
 from rlloop.build.user_code import Checked
 from rlloop.config.schema import Config
-from rlloop.data.tables import Table
-from rlloop.envs.actions import Actions, BoxActions, make_actions
-from rlloop.envs.spaces import observation_size
-from rlloop.identification import arx
-from rlloop.identification.learner import PlantLearner
-from rlloop.models.ensemble import Ensemble
-from rlloop.models.intervals import Intervals
-from rlloop.models.plant import Layout, Plant
-from rlloop.problem.constraints import Limits
-from rlloop.protocols import Model
-from rlloop.results import fit
+from rlloop.data.roles import Roles
+from rlloop.envs.actions import Actions, BoxActions
+from rlloop.problem.constraints import Bounds, Levels, RateLimit, UserConstraint
+from rlloop.problem.costs import Cost, EconomicCost, MoveCost, TrackingCost, UserReward
+from rlloop.problem.problem import Problem
+from rlloop.protocols import TransitionFunction
 from rlloop.support.errors import UserError
 from rlloop.support.imports import locate
 
-FOUND = ("model.history", "planner.horizon", "offline.updates")  # the settings that a table's rows suggest
-_MAX_STATE = 2048  # numbers, over the whole history
+MAX_LEVELS, MAX_PRIORITIES = 64, 6
 
 
-def layout_of(config: Config, space: Space, action_size: int, history: int | None = None) -> Layout:
-    signals, observed = config.signals, observation_size(space)
-    if config.from_table:
-        if observed != len(signals.observed):
-            raise UserError(f"signals.* name {len(signals.observed)} columns, and the env's observation has {observed}")
-        first, last = len(signals.outputs), len(signals.outputs) + len(signals.setpoints)
-        roles = [tuple(range(first, last)), tuple(range(last, observed))]
-    else:
-        roles = [_positions(space, getattr(signals, role), role) for role in ("setpoints", "disturbances")]
-    periods = by_column(config, space, "periods")
-    wraps = tuple(periods.get(i, 0.0) for i in range(observed)) if periods else ()
-    layout = Layout(observed, action_size, history or config.model.history, roles[0], roles[1], wraps)
-    if len(layout.outputs) + sum(map(len, roles)) != observed or not layout.outputs:
-        raise UserError("signals.setpoints and signals.disturbances must not overlap, and must leave an output")
-    check_state(sum(layout.sizes))
-    return layout
+def make_problem(
+    config: Config,
+    signals: Roles,
+    actions: Actions,
+    reward: TransitionFunction | None = None,
+    termination: TransitionFunction | None = None,
+    columns: int | None = None,
+) -> Problem:
+    """Functions that the config names replace those given. They get the first `columns` of an observation, or all."""
+
+    def checked(path: str | None, given: Any, key: str, shape: tuple | None = ()) -> Checked | None:
+        function = given if path is None else locate(path, key)
+        return None if function is None else Checked(function, key.removesuffix(".function"), shape, columns)
+
+    paid, limit = (
+        checked(config.reward, reward, "reward"),
+        checked(config.limits.function, None, "limits.function", None),
+    )
+    costs: tuple = (*([UserReward(paid)] if paid else []), *_costs(config, signals, actions))
+    constraints: tuple = (*_bounds(config, signals, actions), *([UserConstraint(limit)] if limit else []))
+    return Problem(
+        signals,
+        costs,
+        (*constraints, *_on_actions(config, actions)),
+        config.learns_reward and not paid,
+        config.discount,
+        config.terminal_reward,
+        checked(config.termination, termination, "termination"),
+        config.limits.risk,
+    )
 
 
-def by_column(config: Config, space: Space, key: str) -> dict[int, Any]:
-    """`signals.ranges` or `signals.periods`, by each column's place in the observation."""
-    signals = config.signals
-    if not config.from_table:
-        named = {int(name) if name.isdigit() else name: given for name, given in getattr(signals, key).items()}
-        return {i: given for name, given in named.items() for i in _positions(space, [name], key)}
-    names = [*signals.observed, *map(str, signals.actions if key == "ranges" else ())]
-    return {i: given for i, given in signals.by_column(key, names).items() if i < len(signals.observed)}
-
-
-def check_state(size: int) -> None:
-    if size > _MAX_STATE:
-        raise UserError(f"with model.history, the state has {size:,} numbers; the limit is {_MAX_STATE:,}")
-
-
-def identify(config: Config, table: Table, observation_space: Space, action_space: Space) -> dict[str, Any]:
-    """The settings that follow from a table's rows."""
-    log, actions = table.log, make_actions(action_space, torch.device("cpu"))
-    if log.actions.shape[1] != actions.width:
-        raise UserError(f"signals.actions names {log.actions.shape[1]} columns, and the env takes {action_space}")
-    normalised = actions.encode(torch.tensor(actions.from_env(log.actions), dtype=torch.float32))
-    layout = layout_of(config, observation_space, actions.size, 1)
-    obs, ages, known = map(torch.tensor, (log.unwrapped(config.signals), log.ages, log.known))
-    history, horizon = arx.identify(obs, normalised.double(), ages, known, layout)
-    return dict(zip(FOUND, (history, horizon, min(5000, 2000 + len(normalised) // 4)), strict=True))
-
-
-@dataclass
-class Tracking:
-    """Minus the distance of the first outputs from their set-points."""
-
-    setpoints: list[int]
-    nearest: Callable[[Tensor, Tensor], Tensor] | None = None  # the model's, if a reading wraps
-
-    def __call__(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
-        count, targets = len(self.setpoints), obs[:, self.setpoints]
-        if self.nearest:
-            next_obs = self.nearest(next_obs, torch.cat([targets, next_obs[:, count:]], 1))
-        return -(next_obs[:, :count] - targets).abs().sum(1)
-
-
-def tracking_reward(config: Config) -> Tracking | None:
-    signals = config.signals
-    if not (config.from_table and signals.setpoints) or config.reward or signals.reward:
-        return None
-    if len(signals.setpoints) > len(signals.outputs):
-        raise UserError(
-            "signals.setpoints pair with signals.outputs in order, and there are more of them: give reward="
-        )
-    return Tracking([len(signals.outputs) + i for i in range(len(signals.setpoints))])
-
-
-def per_action(values: list[float], actions: Actions, key: str) -> list[float]:
-    if len(values) not in (1, actions.width):
-        raise UserError(f"{key} must be 1 or {actions.width} number(s), not {len(values)}")
-    return values
-
-
-def rate_limit(config: Config, actions: Actions) -> RateLimit | None:
-    if config.limits.move is None:
-        return None
-    if not isinstance(actions, BoxActions):
-        raise UserError("limits.move needs Box actions: for discrete ones, use move_cost")
-    return RateLimit(actions, per_action(config.limits.move, actions, "limits.move"))
-
-
-def state_limits(
-    config: Config, model: Model, intervals: Intervals | None, actions: Actions, observed: int
-) -> Limits | None:
-    limits = config.limits
-    if not limits.on_state:
-        return None
-    bounds = []
-    for key, given, none in (("low", limits.low or [], -math.inf), ("high", limits.high or [], math.inf)):
-        if len(given) > observed:
-            raise UserError(f"limits.{key} has {len(given)} numbers, and the observation has {observed}")
-        padded = [none if bound is None else bound for bound in (*given, *[None] * (observed - len(given)))]
-        bounds.append(torch.tensor(padded, dtype=torch.float32, device=actions.device))
-    if (bounds[0] > bounds[1]).any():
-        raise UserError("limits.low lies above limits.high")
-    wraps = model.periods if isinstance(model, Plant) else None
-    if wraps is not None and (torch.stack(bounds).isfinite() & (wraps > 0)).any():
-        raise UserError("limits.low and limits.high do not work on a column of signals.periods: use limits.function")
-    function = Checked(locate(limits.function, "limits.function"), "limits", None) if limits.function else None
-    margins = partial(_margins, model, intervals, bounds[0], NormalDist().inv_cdf(1 - limits.risk))
-    return Limits(model, actions, bounds[0], bounds[1], function, margins, partial(_units, model, bounds[0]))
-
-
-def report_fit(
-    folder: Path, config: Config, model: Plant, learner: PlantLearner, actions: Actions, facts: dict
-) -> None:
-    outputs, names = len(config.signals.outputs), list(map(str, config.signals.actions))
-    held_out = {name: x[:, :outputs].cpu().numpy() for name, x in learner.held_out().items()}
-    responses = arx.step_responses(model.coefficients, model.layout, 3 * config.planner.horizon)[..., :outputs]
-    if isinstance(actions, BoxActions):
-        responses = responses / actions.half[:, None]
-    else:
-        names = [f"{name}, choice {i}" for name, count in zip(names, actions.groups, strict=True) for i in range(count)]
-    facts = facts | {"history": model.history, "horizon": config.planner.horizon, "trust": float(model.trust)}
-    fit.publish(folder, facts, held_out, responses.cpu().numpy(), config.signals.observed[:outputs], names)
-
-
-def _margins(model: Model, intervals: Intervals | None, like: Tensor, deviations: float, horizon: int) -> Tensor:
-    if not isinstance(model, Plant):
-        return deviations * intervals.errors(horizon) if intervals else like.new_zeros(horizon, len(like))
-    return deviations * model.errors[torch.arange(horizon, device=like.device).clamp_max(len(model.errors) - 1)]
-
-
-def _units(model: Model, like: Tensor) -> Tensor:
-    return model.output(model.inputs.inverse) if isinstance(model, Ensemble) else torch.ones_like(like)
-
-
-def _positions(space: Space, given: list[int | str], role: str) -> tuple[int, ...]:
-    size = observation_size(space)
-    keyed: dict[int | str, Any] = {}
-    if isinstance(space, spaces.Dict):
-        starts = list(accumulate((spaces.flatdim(part) for part in space.values()), initial=0))
-        keyed = {str(key): range(*starts[i : i + 2]) for i, key in enumerate(space)}
-    options = keyed | {i: [i] for i in range(size)}
-    for name in given:
-        if name not in options:
+def _costs(config: Config, signals: Roles, actions: Actions) -> Iterator[Cost]:
+    if config.tracks:
+        count, given = len(signals.setpoints), config.signals
+        if count > len(signals.outputs):
             raise UserError(
-                f"signals.{role} has {name!r}: use positions below {size}" + "".join(f", or {k}" for k in keyed)
+                "signals.setpoints pair with the outputs in order, and there are more of them: give reward="
             )
-    return tuple(np.unique([i for name in given for i in options[name]]).astype(int).tolist())
+        outputs, bands = signals.outputs[:count], given.bands or [None]
+        bands = bands[:count] if len(bands) == len(signals.outputs) and not any(bands[count:]) else bands
+        weights = _tensor(_each(given.weights or [1], count, "signals.weights", 1), actions)
+        widths = _tensor(_each(bands, count, "signals.bands"), actions)
+        periods = _tensor(signals.periods, actions)[outputs] if signals.periods else None
+        yield TrackingCost(outputs, list(signals.setpoints), weights, widths if widths.any() else None, periods)
+    if len(signals.prices) > actions.width:
+        raise UserError("signals.prices pair with the actions in order, and there are more of them")
+    if signals.prices:
+        yield EconomicCost(list(signals.prices))
+    if any(charges := _each(config.move_cost, actions.width, "move_cost")):
+        yield MoveCost(_tensor(charges, actions))
+
+
+def _bounds(config: Config, signals: Roles, actions: Actions) -> Iterator[Bounds]:
+    """One term for each priority."""
+    limits, size = config.limits, signals.observed
+    low, high = (
+        np.array(_leading(given or [], size, f"limits.{key}", none), float)
+        for key, given, none in (("low", limits.low, -math.inf), ("high", limits.high, math.inf))
+    )
+    limited, priorities = np.isfinite(low) | np.isfinite(high), np.zeros(size, int)
+    if (low > high).any():
+        raise UserError("limits.low lies above limits.high")
+    if (limited & (np.array(signals.periods or 0) > 0)).any():
+        raise UserError("limits.low and limits.high do not work on a column of signals.periods: use limits.function")
+    if limits.priority and len(limits.priority) == limited.sum():
+        priorities[limited] = [priority or 0 for priority in limits.priority]
+    elif limits.priority:
+        if len(limits.priority) < limited.sum():
+            raise UserError(f"limits.priority needs a whole number for each of the {limited.sum()} limited columns")
+        priorities[:] = _leading(limits.priority, size, "limits.priority", 0)
+    if len(ranks := np.unique(priorities[limited]).tolist()) > MAX_PRIORITIES:
+        raise UserError(f"limits.priority has {len(ranks)} different numbers, and the limit is {MAX_PRIORITIES}")
+    for rank in ranks:
+        own = (np.where(priorities == rank, x, none) for x, none in ((low, -math.inf), (high, math.inf)))
+        yield Bounds(_tensor(next(own), actions), _tensor(next(own), actions), rank)
+
+
+def _on_actions(config: Config, actions: Actions) -> Iterator[RateLimit | Levels]:
+    limits, levels = config.limits, config.env.action_levels or []
+    if any(limits.dwell or ()) and not any(levels):
+        raise UserError("limits.dwell is for a Box's actions with levels: give env.action_levels, such as [[0,1]]")
+    if not config.constrains_actions:
+        return
+    if not isinstance(actions, BoxActions):
+        key = "limits.move" if limits.move else "env.action_levels"
+        raise UserError(f"{key} needs Box actions: for discrete ones, use move_cost")
+    most = np.array(_each(limits.move or [math.inf], actions.width, "limits.move"))
+    if limits.move:
+        # A little less, so that no rounding of an action breaks it.
+        rounding = np.spacing(np.maximum(np.abs(actions.space.low), np.abs(actions.space.high)).astype(np.float32))
+        room = np.floor(most) if actions.whole else (most - 2 * rounding.ravel()).clip(0)
+        yield RateLimit(_tensor(room, actions), actions.low, actions.high)
+    if any(levels):
+        yield _levels(levels, _each(limits.dwell or [0], actions.width, "limits.dwell"), most, actions)
+
+
+def _levels(given: list, dwell: list, most: np.ndarray, actions: BoxActions) -> Levels:
+    if len(given) not in (1, actions.width):
+        raise UserError(f"env.action_levels needs null or a list of values for each of the {actions.width} action(s)")
+    rows = [sorted(set(own or ())) for own in given * (actions.width // len(given))]
+    for own, low, high, reach in zip(rows, actions.low, actions.high, most, strict=True):
+        if own and not (2 <= len(own) <= MAX_LEVELS and low <= np.float32(own[0]) and np.float32(own[-1]) <= high):
+            raise UserError(f"env.action_levels has {own}: give 2 to {MAX_LEVELS} values from {low:g} to {high:g}")
+        if any(b - a > reach * (1 + 1e-6) for a, b in pairwise(own)):
+            raise UserError(
+                f"limits.move={reach:g} is less than a step between the levels {own}: give one for each action"
+            )
+    width = max(map(len, rows))
+    table = _tensor([[*own, *(own[-1:] or [0]) * (width - len(own))] for own in rows], actions)
+    stepped = _tensor(list(map(len, rows)), actions) > 0
+    return Levels(table, stepped, _tensor(dwell, actions) * stepped, _tensor(most * (1 + 1e-6), actions))
+
+
+def _each(values: Sequence[float | None], count: int, key: str, none: float = 0) -> list[float]:
+    if len(values) not in (1, count):
+        raise UserError(f"{key} must be 1 or {count} number(s), not {len(values)}")
+    return [none if value is None else value for value in values] * (count // len(values))
+
+
+def _leading(values: Sequence[float | None], count: int, key: str, none: float) -> list[float]:
+    if len(values) > count:
+        raise UserError(f"{key} has {len(values)} numbers, and the observation has {count}")
+    return _each([*values, *[None] * (count - len(values))], count, key, none)
+
+
+def _tensor(values: Any, actions: Actions) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=actions.device)

@@ -10,15 +10,19 @@ import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import unflatten
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlloop.config.schema import ModelConfig, PlannerConfig
 from rlloop.envs.actions import Actions
+from rlloop.identification.grey_box import MAX_PARAMETERS
+from rlloop.models.history import Layout
 from rlloop.models.modules import Modules
+from rlloop.models.nominal import Physics
 from rlloop.protocols import Planner
 from rlloop.support.errors import UserError
 from rlloop.support.imports import check_arguments, locate
 from rlloop.support.parsing import unknown_key
+from rlloop.support.seeding import seeded_globally
 
 
 def make_planner(config: PlannerConfig, action_dim: int, device: torch.device, horizon: int) -> Planner:
@@ -43,6 +47,18 @@ def make_network(config: ModelConfig, n_in: int, n_out: int, device: torch.devic
     return Modules(lambda: kind(n_in, n_out, **copy.deepcopy(config.kwargs)), config.members, n_in, n_out, device, seed)
 
 
+def make_physics(path: str, layout: Layout, actions: Actions, seed: int) -> Physics:
+    kind = locate(path, "model.physics")
+    check_arguments(kind, f"model.physics={path} is built with no arguments", True)
+    with seeded_globally(seed, actions.device):
+        module = kind()
+    if not isinstance(module, nn.Module):
+        raise UserError(f"model.physics gave a {type(module).__name__}: it must be a torch.nn.Module")
+    if (count := sum(weight.numel() for weight in module.parameters() if weight.requires_grad)) > MAX_PARAMETERS:
+        raise UserError(f"model.physics has {count:,} parameters to fit, and the limit is {MAX_PARAMETERS}")
+    return Physics(module, layout, actions)
+
+
 @dataclass
 class Checked:
     """A function of rows. An output of the wrong shape is refused, since it would broadcast into nonsense."""
@@ -50,9 +66,11 @@ class Checked:
     function: Callable[..., Tensor]
     role: str
     columns: tuple[int, ...] | None = ()  # None for any number of them
+    observed: int | None = None  # the observations' leading columns that it gets: a picture's code means nothing to it
 
     def __call__(self, *rows: Tensor) -> Tensor:
         count = len(rows[0])
+        rows = tuple(x if i == 1 else x[:, : self.observed] for i, x in enumerate(rows))
         result = self.function(*(x.clone() for x in rows))  # it may well work in place
         what = f"the {self.role} function {getattr(self.function, '__name__', self.function)}"
         if not isinstance(result, Tensor):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import StrictBool
 
 from rlloop.agent.agent import Situation
 from rlloop.api import load
@@ -39,7 +40,7 @@ class Request:
     run: str
     episodes: Positive
     seed: Count
-    video: bool
+    video: StrictBool
     device: str
 
 

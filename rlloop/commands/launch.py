@@ -9,7 +9,6 @@ from contextlib import contextmanager
 
 import hydra
 from hydra._internal.hydra import Hydra
-from hydra.main import _get_rerun_conf
 from hydra.types import RunMode
 
 from rlloop.commands.job import job
@@ -39,8 +38,6 @@ def launch(arguments: Sequence[str]) -> None:
             app.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
         elif flags.info:
             app.show_info(flags.info, name, overrides)
-        elif flags.experimental_rerun:
-            job(_get_rerun_conf(flags.experimental_rerun, overrides))
         elif sweep:
             app.multirun(name, job, [*overrides, naming_override(overrides), "hydra.mode=MULTIRUN"])
         else:
@@ -73,5 +70,4 @@ def _parser() -> argparse.ArgumentParser:
     add("--config-dir", "-cd", help="a folder of your own presets and planners")
     add("--config-path", "-cp", help="a folder to use instead of the built-in one")
     add("--config-name", "-cn", default="config", help="the main file's name")
-    add("--experimental-rerun", help="a pickled config to run again")
     return parser

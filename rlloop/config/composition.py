@@ -19,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlloop.config.loader import Loader
 from rlloop.config.overrides import added, key_of, prepare
+from rlloop.config.recipes import left_open
 from rlloop.planners._names import NAMES
 from rlloop.run.folder import saved_config
 from rlloop.support.errors import UserError
@@ -28,7 +29,14 @@ from rlloop.support.parsing import unknown_key
 
 Tree = dict[str, Any]
 
-_KEPT = ("horizon", "population", "iterations", "force_offsets", "knots", "deadline_ms")  # when the planner is swapped
+_KEPT = (
+    "horizon",
+    "population",
+    "iterations",
+    "knots",
+    "solver_iterations",
+    "deadline_ms",
+)  # when the planner is swapped
 _COMPOSING = threading.RLock()
 
 
@@ -41,6 +49,10 @@ def compose(overrides: Sequence[str]) -> tuple[Tree, Path]:
 
 
 def to_plain(composed: DictConfig) -> Tree:
+    written = cast(Tree, OmegaConf.to_container(composed))
+    for name in re.findall(r"\$\{\.*([\w.]+)\}", str(written)):
+        for key in (key for key in left_open(written) if f".{key}".endswith(f".{name}")):
+            raise UserError(f"${{{name}}} refers to {key}, which is auto until the run starts: give {key} a value")
     with plain_errors():
         return cast(Tree, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
 

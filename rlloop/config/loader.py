@@ -1,8 +1,6 @@
 """Our own instance of Hydra's config loader. It touches no other app's Hydra, and travels to a launcher's workers."""
 
-import re
 from pathlib import Path
-from typing import Any, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
@@ -10,9 +8,7 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import DictConfig, OmegaConf
 
-from rlloop.config.recipes import PLAIN, left_open
 from rlloop.support.errors import UserError
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -29,16 +25,6 @@ class Loader(ConfigLoaderImpl):
             search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
         super().__init__(search_path)
         self.repository = _Repository(search_path)
-
-    def load_configuration(self, *args: Any, **kwargs: Any) -> DictConfig:
-        """A key that another refers to cannot wait for the recipe, so it is fixed at its plain default."""
-        composed = super().load_configuration(*args, **kwargs)
-        written = cast(dict[str, Any], OmegaConf.to_container(composed))
-        referred = re.findall(r"\$\{\.*([\w.]+)\}", str(written))
-        for key in left_open(written):
-            if any(f".{key}".endswith(f".{name}") for name in referred):
-                OmegaConf.update(composed, key, PLAIN[key])
-        return composed
 
 
 class _Repository(ConfigRepository):

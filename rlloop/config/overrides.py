@@ -17,6 +17,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 _PATH_KEYS = ("resume", "dataset", "hydra.run.dir", "hydra.sweep.dir")
 _BY_COLUMN = ("signals.ranges", "signals.periods")  # they reach Hydra as text, which the schema reads
+_NUMBERS = ("signals.max_missing", "signals.weights", "signals.bands")
 _OPEN_ENDED = ("env.kwargs", "model.kwargs", "planner")  # their keys are checked by whatever takes them
 
 
@@ -89,7 +90,7 @@ def _written(value: Any, key: str) -> str:
     if isinstance(value, Sequence):
         return "[" + ",".join(_written(item, key) for item in value) + "]"
     if callable(value) and (
-        key in ("model.network", "reward", "termination", "limits.function", "explore.policy")
+        key in ("model.network", "model.physics", "reward", "termination", "limits.function", "explore.policy")
         or key.endswith("_target_")
     ):
         return _text(path_of(value, key))
@@ -101,7 +102,7 @@ def _quoted(override: str, sweep: bool) -> str:
     if (
         under(key_of(key), ("signals", "dataset"))
         and value
-        and key_of(key) != "signals.max_missing"
+        and key_of(key) not in _NUMBERS
         and not (sweep or set("'\"") & set(value) or value == "null")
     ):
         # Columns have names such as `Flow (l/min)`. Only a number stays one, as a position.

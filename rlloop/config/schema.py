@@ -1,9 +1,12 @@
 """The config's schema. The defaults are in configs/config.yaml."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from functools import reduce
 from typing import Annotated, Any, Literal
+
+from pydantic import StrictBool
 
 from rlloop.config.recipes import PLAIN, left_open, with_settings
 from rlloop.data.signals import Signals
@@ -11,14 +14,14 @@ from rlloop.data.tables import is_table
 from rlloop.planners._names import NAMES
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
-from rlloop.support.parsing import Range, parse
+from rlloop.support.parsing import CLOSED, Listed, Number, Whole, parse, within
 
-Count = Annotated[int, Range(0)]
-Positive = Annotated[int, Range(1)]
-Share = Annotated[float, Range(0, 1)]
-Weight = Annotated[float, Range(0)]
-Rate = Annotated[float, Range(1e-12, 1)]
-Widths = list[Annotated[int, Range(1, 8192)]]
+Count = Annotated[Whole, within(0)]
+Positive = Annotated[Whole, within(1)]
+Share = Annotated[Number, within(0, 1)]
+Weight = Annotated[Number, within(0)]
+Rate = Annotated[Number, within(1e-12, 1)]
+Widths = Listed[Annotated[Whole, within(1, 8192)]]
 
 _COLUMNS = ("time", "reward", "episode", "terminated", "tag")
 # Everything else shapes training, so it is fixed for the life of a run.
@@ -36,30 +39,32 @@ MAY_CHANGE = (
     "resume",
 )
 # What an operator asks of a running controller. These change only by name, so that no default drops a limit.
-ON_REQUEST = ("limits", "move_cost", "signals.ranges", "signals.max_missing")
+ON_REQUEST = ("limits", "move_cost", "signals.ranges", "signals.max_missing", "signals.weights", "signals.bands")
+CONFIGURABLE = ("limits", "move_cost", "signals.weights", "signals.bands")  # between two decisions
 
 
 @dataclass
 class EnvConfig:
     id: str | None
     kwargs: dict[str, Any]
-    wrappers: list[dict[str, Any]]
+    wrappers: Listed[dict[str, Any]]
     action_repeat: Positive
-    parallel: bool
-    pixels: Annotated[int, Range(8, 1024)] | None
-    action_low: list[float] | None
-    action_high: list[float] | None
+    parallel: StrictBool
+    pixels: Annotated[Whole, within(8, 1024)] | None
+    action_low: Listed[Number] | None
+    action_high: Listed[Number] | None
+    action_levels: Listed[Listed[Number] | None] | None
 
 
 @dataclass
 class PlannerConfig:
     _target_: str
-    horizon: Annotated[int, Range(0, 1000)]
+    horizon: Annotated[Whole, within(0, 1000)]
     population: Positive
-    iterations: Annotated[int, Range(1, 10_000)]
-    force_offsets: bool
-    deadline_ms: Annotated[float, Range(1e-6)] | None
-    knots: Annotated[int, Range(0, 20)]
+    iterations: Annotated[Whole, within(1, 10_000)]
+    deadline_ms: Annotated[Number, within(1e-6)] | None
+    knots: Annotated[Whole, within(0, 20)]
+    solver_iterations: Annotated[Whole, within(0, 10_000)]
     others: dict[str, Any]  # checked against the planner's own arguments
 
     @property
@@ -70,16 +75,17 @@ class PlannerConfig:
 @dataclass
 class ModelConfig:
     network: str | None
+    physics: str | None
     kwargs: dict[str, Any]
-    history: Annotated[int, Range(1, 256)]
-    linear: bool
-    resolution: Annotated[int, Range(0, 128)]
-    code: Annotated[int, Range(1, 512)]
-    members: Annotated[int, Range(1, 1024)]
+    history: Annotated[Whole, within(1, 256)]
+    linear: StrictBool
+    resolution: Annotated[Whole, within(0, 128)]
+    code: Annotated[Whole, within(1, 512)]
+    members: Annotated[Whole, within(1, 1024)]
     hidden: Widths
     particles: Positive
-    sample_noise: bool
-    updates: Annotated[float, Range(0, 10_000)]
+    sample_noise: StrictBool
+    updates: Annotated[Number, within(0, 10_000)]
     taper: Count
     batch_size: Positive
     learning_rate: Rate
@@ -88,30 +94,36 @@ class ModelConfig:
 
 @dataclass
 class ValueConfig:
-    learned: bool
-    kind: str  # checked against those that can be assembled
+    learned: StrictBool
+    kind: Literal["state", "action"]
     hidden: Widths
     proposals: Count
-    horizon: Annotated[int, Range(1, 1000)]
-    candidates: Annotated[int, Range(2)]
+    horizon: Annotated[Whole, within(1, 1000)]
+    candidates: Annotated[Whole, within(2)]
     imagined: Share
     nudge: Weight
     imitation: Weight
     restraint: Weight
-    real_weight: Share
     pessimism: Share
-    updates: Annotated[float, Range(0, 10_000)]
-    batch_size: Annotated[int, Range(2)]
+    updates: Annotated[Number, within(0, 10_000)]
+    batch_size: Annotated[Whole, within(2)]
     learning_rate: Rate
+
+    @property
+    def leads(self) -> bool:
+        """Whether the value does most of the work, and the search only corrects the actor."""
+        return self.kind == "action"
 
 
 @dataclass
 class LimitsConfig:
-    low: list[float | None] | None
-    high: list[float | None] | None
+    low: Listed[Number | None] | None
+    high: Listed[Number | None] | None
     function: str | None
-    move: list[Weight] | None
-    risk: Annotated[float, Range(1e-9, 0.5)]
+    move: Listed[Weight] | None
+    dwell: Listed[Annotated[Whole, within(0, 100_000)] | None] | None
+    priority: Listed[Whole | None] | None
+    risk: Annotated[Number, within(1e-9, 0.5)]
 
     @property
     def on_state(self) -> bool:
@@ -136,8 +148,8 @@ class ExploreConfig:
 
 @dataclass
 class OfflineConfig:
-    updates: Annotated[int, Range(1, 1e9)]
-    holdout: Annotated[float, Range(0, 0.5)]
+    updates: Annotated[Whole, within(1, 1e9)]
+    holdout: Annotated[Number, within(0, 0.5)]
     penalty: Weight
 
 
@@ -150,7 +162,7 @@ class BufferConfig:
 @dataclass
 class EvalConfig:
     every: Count
-    episodes: Annotated[int, Range(0, 1e6)]
+    episodes: Annotated[Whole, within(0, 1e6)]
     max_steps: Positive | None
     seed: Count
 
@@ -158,23 +170,25 @@ class EvalConfig:
 @dataclass
 class CheckpointConfig:
     every: Count
-    replay: bool
+    replay: StrictBool
 
 
 @dataclass
 class Config:
+    __pydantic_config__ = CLOSED  # its sections inherit that
+
     seed: Count
     steps: Count
-    num_envs: Annotated[int, Range(1, 4096)]
+    num_envs: Annotated[Whole, within(1, 4096)]
     device: str
     backend: Literal["auto", "torch", "fused"]
-    threads: Annotated[int, Range(1, 1024)]
+    threads: Annotated[Whole, within(1, 1024)]
     discount: Share
-    terminal_reward: float
-    forfeit: bool
+    terminal_reward: Number
+    forfeit: StrictBool
     reward: str | None
     termination: str | None
-    move_cost: list[Weight]
+    move_cost: Listed[Weight]
     dataset: str | list[str] | None
     resume: str | None
     env: EnvConfig
@@ -202,7 +216,24 @@ class Config:
 
     @property
     def is_plant(self) -> bool:
-        return self.from_table or bool(self.signals.setpoints or self.signals.disturbances or self.signals.periods)
+        signals = self.signals
+        return self.from_table or bool(signals.setpoints or signals.disturbances or signals.prices or signals.periods)
+
+    @property
+    def tracks(self) -> bool:
+        """Whether the outputs' distances from their set-points are a cost. With an env, weights or bands ask for it."""
+        signals = self.signals
+        asked = self.from_table or signals.weights is not None or signals.bands is not None
+        return bool(signals.setpoints) and asked and not (self.reward or signals.reward)
+
+    @property
+    def learns_reward(self) -> bool:
+        known = self.reward or self.tracks or (self.from_table and self.signals.prices and not self.signals.reward)
+        return not known
+
+    @property
+    def constrains_actions(self) -> bool:
+        return self.limits.move is not None or any(self.env.action_levels or ())
 
     @property
     def has_signals(self) -> bool:
@@ -212,18 +243,20 @@ class Config:
     @property
     def is_guarded(self) -> bool:
         """Whether it may drive equipment, and so must not act on an untrained model."""
-        return self.has_signals or self.from_table or self.limits.on_state or self.limits.move is not None
+        return (
+            self.has_signals or self.from_table or self.limits.on_state or bool(self.limits.move or self.limits.dwell)
+        )
 
     @property
     def model_only(self) -> bool:
         """Whether nothing says what a table's steps are worth."""
-        return self.from_table and not (self.reward or self.signals.reward or self.signals.setpoints)
+        return self.from_table and self.learns_reward and not self.signals.reward
 
     @property
     def needs_search(self) -> bool:
         """Whether the user has asked for anything that the value alone does not give."""
-        limits, own = self.limits, self.planner._target_ not in NAMES
-        return not self.value.learned or own or limits.on_state or limits.move is not None or any(self.move_cost)
+        own = self.planner._target_ not in NAMES
+        return not self.value.learned or own or self.limits.on_state or self.constrains_actions or any(self.move_cost)
 
     def plain(self) -> dict[str, Any]:
         tree = asdict(self)
@@ -246,7 +279,11 @@ def parse_config(tree: dict[str, Any]) -> Config:
     if isinstance(tree.get("env"), dict) and "env" in tree["env"]:
         raise UserError("the env preset's keys landed under env: make its file's first line `# @package _global_`")
     auto = left_open(tree)
-    config: Config = parse(Config, with_settings(tree, {key: PLAIN[key] for key in auto}))
+    tree = with_settings(tree, {key: PLAIN[key] for key in auto})
+    if isinstance(planner := tree.get("planner"), dict):
+        standard = PlannerConfig.__annotations__.keys() - {"others"}
+        planner["others"] = {name: planner.pop(name) for name in list(planner) if name not in standard}
+    config: Config = parse(Config, tree)
     config.auto = frozenset(auto)
     if config.model.kwargs and config.model.network is None:
         raise UserError("model.kwargs are for model.network, which is not set")
@@ -260,6 +297,17 @@ def parse_config(tree: dict[str, Any]) -> Config:
     if (config.env.action_low is None) != (config.env.action_high is None):
         raise UserError("env.action_low and env.action_high go together: give both")
     return config
+
+
+def check_tracking(config: Config, keys: Iterable[str], earlier: dict[str, Any] | None = None) -> None:
+    """Refuses weights and bands among the `keys` that the user gave, unless the run, as it began, has that cost."""
+    tracks = config.tracks and (earlier is None or earlier["signals"]["weights"] is not None)
+    for key in ("weights", "bands"):
+        if f"signals.{key}" in keys and getattr(config.signals, key) is not None and not tracks:
+            raise UserError(
+                f"signals.{key} is for the distance from signals.setpoints, so it does not go with reward=, "
+                "signals.reward, or a run that has learned an env's reward"
+            )
 
 
 def fixed_differences(saved: dict[str, Any], wanted: dict[str, Any], resumed: bool = False) -> list[str]:

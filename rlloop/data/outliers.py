@@ -28,7 +28,8 @@ def screen(table: np.ndarray, joined: np.ndarray, signals: Signals) -> np.ndarra
     """table[N,O+V] -> each cell's place in `CAUSES`. joined[N-1] is true where the next row is a sample later."""
     names, count = [*signals.observed, *map(str, signals.actions)], len(signals.outputs)
     ranges, periods = signals.by_column("ranges", names), signals.by_column("periods", signals.observed)
-    inputs = list(range(count + len(signals.setpoints), len(names)))
+    prices = range(len(signals.observed) - len(signals.prices), len(signals.observed))
+    inputs = [i for i in range(count + len(signals.setpoints), len(names)) if i not in prices]
     table, causes = table.copy(), np.isnan(table) * np.uint8(UNREAD)
 
     def drop(column: int, cells: np.ndarray, cause: int) -> None:
@@ -60,7 +61,9 @@ def screen(table: np.ndarray, joined: np.ndarray, signals: Signals) -> np.ndarra
             drop(i, _dropouts(table[:, i], jumps, joined), OUT_OF_RANGE)
         drop(i, _spikes(jumps), SPIKE)
         drop(i, _frozen(table[:, i], jumps, held[:, -len(signals.actions) :], joined), FROZEN)
-    for i in set(range(count, inputs[0])) - ranges.keys() - periods.keys():
+    for i in set(prices) - ranges.keys():  # a real price spikes too
+        drop(i, error_codes(table[:, i]), OUT_OF_RANGE)
+    for i in set(range(count, count + len(signals.setpoints))) - ranges.keys() - periods.keys():
         both = np.append(table[:, i], table[:, min(i - count, count - 1)])
         drop(i, detached(both, 3)[: len(table)], OUT_OF_RANGE)
     return causes

@@ -3,27 +3,32 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
+from pydantic import StrictStr
+
 from rlloop.support.errors import UserError
-from rlloop.support.parsing import Range
+from rlloop.support.parsing import ByColumn, Listed, Number, Whole, within
 
 
 @dataclass
 class Signals:
     """With a table these are column names. With an env, they are positions or keys of the observation."""
 
-    outputs: list[int | str]
-    setpoints: list[int | str]
-    disturbances: list[int | str]
-    actions: list[int | str]
+    outputs: Listed[StrictStr | Whole]
+    setpoints: Listed[StrictStr | Whole]
+    disturbances: Listed[StrictStr | Whole]
+    actions: Listed[StrictStr | Whole]
     time: str | list[str] | None
     reward: str | None
     episode: str | None
     terminated: str | None
     tag: str | None = None
     value: str | None = None
-    ranges: dict[str, list[float]] = field(default_factory=dict)
-    periods: dict[str, Annotated[float, Range(1e-30)]] = field(default_factory=dict)
-    max_missing: Annotated[int, Range(0, 1e6)] | None = 5
+    ranges: ByColumn[Listed[Number]] = field(default_factory=dict)
+    periods: ByColumn[Annotated[Number, within(1e-30)]] = field(default_factory=dict)
+    max_missing: Annotated[Whole, within(0, 1e6)] | None = 5
+    prices: Listed[StrictStr | Whole] = field(default_factory=list)
+    weights: Listed[Annotated[Number, within(0)] | None] | None = None
+    bands: Listed[Annotated[Number, within(0)] | None] | None = None
 
     def __post_init__(self) -> None:
         for name, ends in self.ranges.items():
@@ -36,7 +41,7 @@ class Signals:
 
     @property
     def observed(self) -> list[str]:
-        return [str(name) for name in (*self.outputs, *self.setpoints, *self.disturbances)]
+        return [str(name) for name in (*self.outputs, *self.setpoints, *self.disturbances, *self.prices)]
 
     @property
     def clock(self) -> list[str]:

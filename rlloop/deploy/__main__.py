@@ -1,4 +1,4 @@
-"""python -m rlloop.deploy run=RUN out=DIR format=onnx|c [prefix=rlloop] [--config-dir DIR] [KEY=VALUE ...]"""
+"""python -m rlloop.deploy run=RUN out=DIR format=onnx|c [prefix=rlloop] [preview=true] [KEY=VALUE ...]"""
 
 import re
 import sys
@@ -13,8 +13,9 @@ from rlloop.deploy.portable import Portable
 from rlloop.run.files import writing
 from rlloop.support.errors import UserError
 from rlloop.support.machine import computing
+from rlloop.support.parsing import parse
 
-_DEFAULTS = {"run": "", "out": "", "format": "", "prefix": "rlloop"}
+_DEFAULTS = {"run": "", "out": "", "format": "", "prefix": "rlloop", "preview": "false"}
 _FORMATS = {"onnx": onnx_graph.export, "c": c_source.export}
 
 
@@ -31,16 +32,24 @@ def main() -> None:
             raise UserError(f"prefix={own['prefix']} must be a name in C: a letter, and then letters, digits or _")
         overrides = [argument for argument in sys.argv[1:] if argument.partition("=")[0] not in _DEFAULTS]
         out = Path(own["out"]).expanduser().absolute()
-        print(_deploy(own["run"], out, own["format"].lower(), own["prefix"], overrides))
+        print(
+            _deploy(
+                own["run"], out, own["format"].lower(), own["prefix"], parse(bool, own["preview"], "preview"), overrides
+            )
+        )
         print(f"Wrote {out}; start with its README.md")
 
 
-def _deploy(run: str, out: Path, kind: str, prefix: str, overrides: list[str]) -> str:
+def _deploy(run: str, out: Path, kind: str, prefix: str, preview: bool, overrides: list[str]) -> str:
     """The folder appears only once it has passed its check."""
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise UserError(f"out={out} must be a new or empty folder")
     with computing(1):
-        portable = Portable(load(run, "cpu", [*overrides, "backend=torch", "threads=1"], trust=True))
+        portable = Portable(
+            load(run, "cpu", [*overrides, "backend=torch", "threads=1"], trust=True), preview or kind == "c"
+        )
+        if preview and not portable.previews:
+            raise UserError("preview=true needs set-points, disturbances or prices in signals.*")
         with writing(out):
             out.parent.mkdir(parents=True, exist_ok=True)
             scratch = tempfile.TemporaryDirectory(".partial", out.name, out.parent)

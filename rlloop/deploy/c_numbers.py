@@ -4,21 +4,29 @@ from typing import Any
 
 import torch
 
+from rlloop.agent import beam_search, linear_mpc
+from rlloop.agent.actor_critic import ActorCritic, DiscreteActorCritic
 from rlloop.agent.objective import TIE, ExpectedReturn
-from rlloop.build.problem import Tracking
+from rlloop.agent.violations import INNOVATION, PRIORITY
 from rlloop.deploy.portable import DRAWS, TABLE, Portable
 from rlloop.envs.actions import OVERTRAVEL, BoxActions
-from rlloop.models import gate
-from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN
+from rlloop.models import gate, observer
+from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
+from rlloop.models.history import EDGE
 from rlloop.models.mlp import MLP
-from rlloop.models.plant import EDGE, OBSERVER, Plant
+from rlloop.models.nominal import ARX, Physics
 from rlloop.models.ranges import LARGEST
 from rlloop.planners import CEM
-from rlloop.problem.constraints import Limits
+from rlloop.problem.constraints import LONG, Bounds, Levels, RateLimit
+from rlloop.problem.costs import EconomicCost, MoveCost, TrackingCost
+from rlloop.problem.problem import Problem
 from rlloop.support.errors import UserError
 
 Numbers = dict[str, Any]  # whole numbers and floats become macros; tensors and lists, arrays
 _NOTHING = torch.zeros(0)  # for a part that the controller does not have
+# What the runtime has written out, by exact type. Only bounds may come more than once.
+_PARTS = (Ensemble, ARX, Physics, ActorCritic, DiscreteActorCritic, Problem, ExpectedReturn, type(None))
+_TERMS = (TrackingCost, EconomicCost, MoveCost, Bounds, RateLimit, Levels)
 _MOST_LANES, _TILE_FLOATS = 32, 2**13
 
 
@@ -31,8 +39,14 @@ def numbers_of(portable: Portable) -> Numbers:
     for key, given in own.items():
         if given is not None:
             raise UserError(f"format=c cannot hold {key}={given}: use format=onnx")
-    numbers = _model(portable) | _actions(portable) | _value(portable) | _goal(portable) | _search(portable)
-    numbers |= _checks(portable)
+    agent, kinds = portable.parts.agent, list(map(type, portable.parts.agent.problem.terms))
+    parts = (agent.model, getattr(agent.model, "nominal", None), agent.value, agent.problem, agent.objective)
+    unknown = [kind for kind in kinds if kind not in _TERMS or (kinds.count(kind) > 1 and kind is not Bounds)]
+    for kind in (*unknown, *(type(part) for part in parts if type(part) not in _PARTS)):
+        raise UserError(f"format=c cannot hold this {kind.__name__}: use format=onnx")
+    numbers: Numbers = {}
+    for section in (_model, _actions, _value, _costs, _limits, _search, _solver, _checks):
+        numbers |= section(portable)
     numbers["WIDEST"] = max(*numbers["MODEL_SIZES"][1:], *numbers["ACTOR_SIZES"][1:], *numbers["CRITIC_SIZES"][1:])
     lanes = min(_MOST_LANES, numbers["POPULATION"] if numbers["HORIZON"] else 1, _TILE_FLOATS // numbers["SIZE"])
     return numbers | {"LANES": 2 ** (lanes.bit_length() - 1), "DRAWS": DRAWS, "TABLE": TABLE}
@@ -41,9 +55,9 @@ def numbers_of(portable: Portable) -> Numbers:
 def _model(portable: Portable) -> Numbers:
     model, imagination = portable.parts.model, portable.parts.agent.imagination
     assert model is not None and isinstance(model.net, MLP)
-    plant, noisy = model if isinstance(model, Plant) else None, imagination.sample_noise
-    runs = plant is not None or portable.parts.config.planner.horizon > 0
-    consulted = runs and (plant is None or noisy or plant.consults_network())
+    stack, noisy = model.observer.stack if model.observer else None, imagination.sample_noise
+    runs = stack is not None or portable.parts.config.planner.horizon > 0
+    consulted = runs and (noisy or model.consults_network())
     numbers = {
         "OBSERVED": portable.observed,
         "SIZE": model.state_size,
@@ -54,7 +68,7 @@ def _model(portable: Portable) -> Numbers:
         "MEMBERS": model.members if consulted else 1,
         "PARTICLES": imagination.particles if noisy else 1,
         "NOISY": noisy,
-        "VIEWS": consulted * (1 + bool(plant and plant.two_views)),
+        "VIEWS": consulted * (1 + bool(stack and stack.two_views)),
         "CAN_END": consulted and bool(model.can_end),
         "MODEL_LAYERS": len(model.net.layers),
         "MODEL_SIZES": model.net.sizes,
@@ -62,43 +76,39 @@ def _model(portable: Portable) -> Numbers:
         "MEAN": model.inputs.mean,
         "INVERSE": model.inputs.inverse,
         **{f"TARGET_{name.upper()}": getattr(model.targets, name) for name in ("mean", "std", "inverse")},
-        **{"LOG_STD_LOW": LOG_STD_LOW, "LOG_STD_SPAN": LOG_STD_SPAN, "EDGE": EDGE, "OBSERVER": OBSERVER},
-        "PLANT": plant is not None,
-        "TRUST": float(plant.trust) if plant else 1.0,
+        **{"LOG_STD_LOW": LOG_STD_LOW, "LOG_STD_SPAN": LOG_STD_SPAN, "EDGE": EDGE, "OBSERVER_GAIN": observer.GAIN},
+        **{"NOMINAL": stack is not None, "PHYSICS": model.physics is not None, "TRUST": float(model.trust)},
     }
-    names = {
-        "LINEAR_CENTRE": "centre",
-        "COEFFICIENTS": "coefficients",
-        "DRIFT": "drift",
-        "TO_REST": "to_rest",
-        "MOVING": "moving",
-    }
-    spans, weights = plant.spans() if plant else (_NOTHING.long(), _NOTHING)
-    linear = {name: getattr(plant, attribute, _NOTHING) for name, attribute in names.items()}
-    return numbers | linear | {"SPANS": spans, "SPAN_WEIGHTS": weights}
+    names = {"LINEAR_CENTRE": "centre", "COEFFICIENTS": "coefficients", "DRIFT": "drift", "TO_REST": "to_rest"}
+    spans, weights = stack.spans() if stack else (_NOTHING.long(), _NOTHING)
+    linear = {name: getattr(model.arx, attribute, _NOTHING) for name, attribute in names.items()}
+    return numbers | linear | {"SPANS": spans, "SPAN_WEIGHTS": weights, "MOVING": stack.moving if stack else _NOTHING}
 
 
 def _checks(portable: Portable) -> Numbers:
     own, model = portable.parts.agent.gate, portable.parts.model
-    wraps = isinstance(model, Plant) and model.periods is not None
+    wraps = model is not None and getattr(model.stack, "periods", None) is not None
     return {
         **{name: getattr(gate, name) for name in ("SIGMAS", "AHEAD", "CONFIRMED", "RATE", "LIVE", "FROZEN", "FLOOR")},
         **{f"GATE_{name.upper()}": getattr(own, name, _NOTHING) for name in ("widths", "bounds", "spans")},
-        **{name.upper(): getattr(model, name) if wraps else _NOTHING for name in ("periods", "middle")},
+        **{name.upper(): getattr(model.stack, name) if model and wraps else _NOTHING for name in ("periods", "middle")},
         **{"GATED": own is not None, "MAX_MISSING": own.max_missing if own else 0, "WRAPS": wraps},
         **{"RANGES": portable.table, "LARGEST": LARGEST, "OVERTRAVEL": OVERTRAVEL},
     }
 
 
 def _actions(portable: Portable) -> Numbers:
-    actions, rate = portable.parts.actions, portable.parts.agent.rate
+    actions, problem = portable.parts.actions, portable.parts.agent.problem
+    rate, levels = problem.find(RateLimit), problem.levels
     box = actions if isinstance(actions, BoxActions) else None
     return {
         **{"ACTIONS": actions.width, "INPUTS": actions.size, "DISCRETE": box is None, "GROUPS": actions.groups},
         **{"WHOLE": bool(box and box.whole), "COARSE": bool(box and box.coarse), "NEUTRAL": portable.neutral},
         **{name.upper(): getattr(box, name, _NOTHING) for name in ("high", "centre", "half")},
         **{"LOW": box.low if box else portable.neutral, "LIMITS_MOVE": rate is not None},
-        "MOST": rate.most.expand(actions.width) if rate else _NOTHING,
+        **{"MOST": rate.most if rate else _NOTHING, "LEVELS": levels.table.shape[1] if levels else 0},
+        **_arrays(levels, LEVEL_TABLE="table", STEPPED="stepped", DWELL="dwell", LEVEL_REACH="most"),
+        **{"DWELLING": portable.parts.agent.dwelling, "LONG_AGO": LONG},
     }
 
 
@@ -118,30 +128,64 @@ def _value(portable: Portable) -> Numbers:
         "CRITIC_PARAMS": value.critics.params if value else _NOTHING,
         "ACTOR_PARAMS": value.actor.params if value else _NOTHING,
         **{"VALUE_CENTRE": centre, "VALUE_SCALE": scale, "VALUE_LOW": low, "VALUE_HIGH": high, "TIE": TIE},
-        "DOUBT": max(float(model.can_end), value.pessimism if value else 0.0),
+        "PESSIMISM": max(float(model.can_end), value.pessimism if value else 0.0),
     }
 
 
-def _goal(portable: Portable) -> Numbers:
-    agent, model = portable.parts.agent, portable.parts.model
-    assert model is not None and isinstance(agent.objective, ExpectedReturn)
-    goal, limits = agent.imagination.goal, next((x for x in agent.objective.violations if isinstance(x, Limits)), None)
-    setpoints, (penalty, usual) = goal.reward.setpoints if isinstance(goal.reward, Tracking) else [], model.penalty()
+def _costs(portable: Portable) -> Numbers:
+    agent, model, problem = portable.parts.agent, portable.parts.model, portable.parts.agent.problem
+    assert model is not None
+    tracking, economic, moves = problem.find(TrackingCost), problem.find(EconomicCost), problem.find(MoveCost)
+    (penalty, usual), prices = model.penalty(), economic.prices if economic else []
     return {
-        "DISCOUNT": float(goal.discount),
-        "TERMINAL_REWARD": float(goal.terminal_reward),
+        **{"DISCOUNT": float(problem.discount), "TERMINAL_REWARD": float(problem.terminal_reward)},
         "PENALTY": float(penalty),
-        "FORFEIT": float(usual) * goal.steps_forfeited if goal.forfeit else 0.0,
-        "DOUBTS": bool(portable.optimism and agent.objective.disagreement),
+        "FORFEIT": float(usual) * problem.steps_forfeited if problem.forfeit else 0.0,
+        "PENALISES": bool(portable.optimism and agent.objective.disagreement),
         "BONUS": portable.optimism * float(model.reward_scale),
-        **{"TRACKED": len(setpoints), "SETPOINTS": setpoints, "CHARGES_MOVES": goal.move_cost is not None},
-        "MOVE_COST": _NOTHING if goal.move_cost is None else goal.move_cost.expand(agent.actions.width),
-        "LIMITS_STATE": limits is not None,
-        "LIMIT_LOW": limits.low if limits else _NOTHING,
-        "LIMIT_HIGH": limits.high if limits else _NOTHING,
-        "MARGINS": limits.margins(agent.search.horizon) if limits else _NOTHING,
-        "UNITS": limits.units() if limits else _NOTHING,
+        **{"LEARNED_REWARD": problem.learned_reward, "TRACKED": len(tracking.outputs) if tracking else 0},
+        **{"OUTPUTS": tracking.outputs if tracking else [], "SETPOINTS": tracking.setpoints if tracking else []},
+        **_arrays(tracking, WEIGHTS="weights"),
+        "BANDS": _NOTHING if not tracking else 0 * tracking.weights if tracking.bands is None else tracking.bands,
+        **{"PRICED": len(prices), "PRICES": prices, "CHARGES_MOVES": moves is not None},
+        **_arrays(moves, MOVE_COST="weights"),
+        **{"EXOGENOUS": len(problem.signals.exogenous), "PREVIEWED": problem.signals.exogenous},
     }
+
+
+def _limits(portable: Portable) -> Numbers:
+    violations, intervals, horizon = portable.parts.violations, portable.parts.intervals, portable.horizon
+    limits: list = [(term, i) for term in violations.problem.on_states if type(term) is Bounds for i in term.columns]
+    assert intervals is not None
+    return {
+        **{"LIMITS": len(limits), "LIMITED": [i for _, i in limits], "RANKS": len(violations.priorities)},
+        "LIMIT_RANKS": [violations.priorities.index(term.priority) for term, _ in limits],
+        "LIMIT_LOW": torch.tensor([term.low[i] for term, i in limits]),
+        "LIMIT_HIGH": torch.tensor([term.high[i] for term, i in limits]),
+        "ERRORS": intervals.errors(horizon) if limits else _NOTHING,
+        "UNITS": violations.units() if limits else _NOTHING,
+        **{"DEVIATIONS": violations.deviations, "PRIORITY": PRIORITY, "INNOVATION_RATIO": INNOVATION},
+    }
+
+
+def _solver(portable: Portable) -> Numbers:
+    knots = portable.parts.agent.search.knots
+    solver = knots.solver if knots else None
+    beam = solver.beam if solver else None
+    return {
+        **{"SOLVER": solver is not None, "SOLVER_ITERATIONS": solver.iterations if solver else 0},
+        **{"BLOCKS": len(solver.times) if solver else 0, "BLOCK_STARTS": solver.times if solver else []},
+        **_arrays(solver, MATRIX="matrix", SOLUTION="solution", INVERSE_HESSIAN="inverse", FOLLOW="follow"),
+        **_arrays(solver, ROW_LOW="low", ROW_HIGH="high", ROW_REACH="reach", ROW_PENALTY="penalty"),
+        **_arrays(beam, BEAM_LEVELS="table", BEAM_REACH="most", BEAM_MOVE_COST="move_cost", RESPONSES="responses"),
+        **{"DELAY": beam.delay if beam else 0, "LAST_STEPPED": beam.stepped[-1] if beam else 0},
+        **{"LEVEL_COUNTS": beam.counts if beam else [], "MIXED": bool(solver and solver.mixed)},
+        **{"BEAM_WIDTH": beam_search.WIDTH, "RELAXATION": linear_mpc.RELAXATION},
+    }
+
+
+def _arrays(part: object, **names: str) -> Numbers:
+    return {name: _NOTHING if part is None else getattr(part, attribute) + 0 for name, attribute in names.items()}
 
 
 def _search(portable: Portable) -> Numbers:

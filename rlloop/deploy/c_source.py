@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from rlloop.deploy.c_numbers import Numbers, numbers_of
+from rlloop.deploy.c_physics import literal, physics_source
 from rlloop.deploy.portable import Portable
 from rlloop.deploy.vectors import NEEDED, make_vectors
 from rlloop.support.errors import UserError
@@ -23,6 +24,8 @@ _HEADER = """/* A controller that rlloop made. README.md lists the signals, in o
 #define RLLOOP_OBSERVATIONS {}
 #define RLLOOP_ACTIONS {}
 #define RLLOOP_STATE {}
+#define RLLOOP_HORIZON {}
+#define RLLOOP_PREVIEW_COLUMNS {}
 
 #ifdef __cplusplus
 extern "C" {{
@@ -36,6 +39,11 @@ int rlloop_state_size(void);
  * unknown. If it cannot believe `obs`, and cannot predict through it, it gives 1 and holds the previous action. */
 int rlloop_act(const float *obs, const float *previous_action, float *state, float *action);
 
+/* The same with a preview: RLLOOP_HORIZON rows, from the next reading on, of the observation's columns that are no
+ * outputs. NaN holds the value before it. */
+int rlloop_act_preview(const float *obs, const float *preview, const float *previous_action,
+    float *state, float *action);
+
 #ifdef __cplusplus
 }}
 #endif
@@ -46,13 +54,18 @@ int rlloop_act(const float *obs, const float *previous_action, float *state, flo
 def export(portable: Portable, folder: Path, prefix: str) -> tuple[str, str]:
     """-> the verdict of its check, and what memory it needs."""
     numbers, vectors, examples = numbers_of(portable), make_vectors(portable), folder / "examples"
-    functions = "".join(f"#define {name.upper()}_FUNCTION {prefix}_{name}\n" for name in ("act", "state_size"))
+    functions = "".join(
+        f"#define {name.upper()}_FUNCTION {prefix}_{name}\n" for name in ("act", "act_preview", "state_size")
+    )
     known = {"VECTORS": len(vectors.obs), "NEEDED": NEEDED, "MEMORY": numbers["MEMORY"]}
-    header = _HEADER.format(portable.observed, portable.sizes[1], sum(portable.sizes))
+    header = _HEADER.format(portable.observed, portable.sizes[1], sum(portable.sizes), *portable.preview_shape)
+    source = (RUNTIME / "controller.c").read_text()
+    source = source.replace('#include "linear_mpc.c"\n', (RUNTIME / "linear_mpc.c").read_text())  # users build one file
+    physics = physics_source(getattr(portable.parts.model, "physics", None))
     files = {
         folder / "controller.h": _prefixed(header, prefix),
-        folder / "controller.c": (RUNTIME / "controller.c").read_text(),
-        folder / "weights.h": "/* For controller.c alone. */\n" + functions + _declared(numbers),
+        folder / "controller.c": source,
+        folder / "weights.h": "/* For controller.c alone. */\n" + functions + _declared(numbers) + physics,
         examples / "vectors.h": _declared(known | {name.upper(): x for name, x in vectors._asdict().items()}),
         **{examples / name: _prefixed((RUNTIME / name).read_text(), prefix) for name in ("example.c", "selftest.c")},
     }
@@ -76,29 +89,22 @@ def _prefixed(text: str, prefix: str) -> str:
 
 def _declared(numbers: Numbers) -> str:
     lines = [
-        f"#define {name} ({_literal(x)})" if x < 0 else f"#define {name} {_literal(x)}"
+        f"#define {name} ({literal(x)})" if x < 0 else f"#define {name} {literal(x)}"
         for name, x in numbers.items()
         if isinstance(x, int | float)
     ]
     for name, given in numbers.items():
         if not isinstance(given, int | float):
             array = _array(given).ravel()
-            kind, items = "float" if array.dtype.kind == "f" else "int", ", ".join(map(_literal, array.tolist()))
+            kind, items = "float" if array.dtype.kind == "f" else "int", ", ".join(map(literal, array.tolist()))
             # C has no empty arrays, and a compiler that sees a short one warns of code that never runs.
-            size = len(array) or "SIZE + INPUTS + 1"
+            size = len(array) or ("SIZE + INPUTS + 1" if "SIZE" in numbers else 1)
             lines.append(textwrap.fill(f"static const {kind} {name}[{size}] = {{{items or 0}}};", 120))
     return "\n".join(lines) + "\n"
 
 
 def _array(given: object) -> np.ndarray:
     return np.array(given, int) if isinstance(given, list) else np.asarray(given)
-
-
-def _literal(number: float) -> str:
-    if isinstance(number, int):
-        return str(int(number))
-    text = str(np.float32(number))
-    return {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}.get(text, f"{text}f")
 
 
 def _run(command: list, folder: str) -> str:

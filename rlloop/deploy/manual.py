@@ -24,6 +24,10 @@ It needs opset {opset}.
 
     python examples/selftest.py""",
 }
+_PREVIEW = """
+
+A preview has {rows} rows, from the next reading on, of the observation's columns {columns}.
+NaN holds the value before it."""
 _UNGATED = "If a reading is not finite, or is far out of range, it holds the previous action."
 _GATED = """A reading that is not finite, is out of range or is far from what the model expected is missing, and the
 model predicts through it. After {} in a row, or at an episode's start, it holds the previous action."""
@@ -57,7 +61,16 @@ def write_manual(portable: Portable, folder: Path, kind: str, prefix: str, memor
     """Users' names appear only as JSON strings, and never in code."""
     config, seconds = portable.parts.config, portable.sample_time
     signals = {"observations": list(_observations(portable)), "actions": list(_actions(portable))}
-    facts = {"state_size": sum(portable.sizes), "sample_time": seconds, "action_repeat": config.env.action_repeat}
+    facts: dict[str, Any] = {
+        "state_size": sum(portable.sizes),
+        "sample_time": seconds,
+        "action_repeat": config.env.action_repeat,
+    }
+    if portable.previews:
+        facts["preview"] = {
+            "rows": portable.preview_shape[0],
+            "columns": portable.parts.agent.problem.signals.exogenous,
+        }
     settings = {key: config.plain()[key] for key in ("move_cost", "limits", "planner")}
     (folder / "controller.json").write_text(json.dumps(signals | facts | settings, indent=2) + "\n")
     rows = [
@@ -69,7 +82,7 @@ def write_manual(portable: Portable, folder: Path, kind: str, prefix: str, memor
     page = _PAGE.format(
         use=_USE[kind].format(prefix=prefix, opset=OPSET),
         readings=_GATED.format(gate.max_missing) if (gate := portable.parts.agent.gate) else _UNGATED,
-        memory=memory,
+        memory=memory + (_PREVIEW.format(**facts["preview"]) if portable.previews else ""),
         when=f"every {seconds:g} seconds" if seconds else f"every {config.env.action_repeat} step(s) of the env",
         state=sum(portable.sizes),
         signals="\n".join(rows),
@@ -93,7 +106,7 @@ def _observations(portable: Portable) -> Iterator[dict[str, Any]]:
 
 
 def _actions(portable: Portable) -> Iterator[dict[str, Any]]:
-    actions, config = portable.parts.actions, portable.parts.config
+    actions, config, levels = portable.parts.actions, portable.parts.config, portable.parts.agent.problem.levels
     low = actions.low.numpy() if isinstance(actions, BoxActions) else portable.neutral.numpy()
     high = actions.high.numpy() if isinstance(actions, BoxActions) else low + actions.groups - 1
     for i, declared in enumerate(zip(low, high, strict=True)):
@@ -101,7 +114,7 @@ def _actions(portable: Portable) -> Iterator[dict[str, Any]]:
             "name": str(config.signals.actions[i]) if config.from_table else f"action {i}",
             "at": i,
             "bounds": _pair(declared),
-        }
+        } | ({"levels": _pair(levels.table[i].unique().tolist())} if levels and levels.stepped[i] else {})
 
 
 def _leaves(space: spaces.Space, name: str) -> list[tuple[str, spaces.Space]]:

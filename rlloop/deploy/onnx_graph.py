@@ -24,13 +24,14 @@ def export(portable: Portable, folder: Path, prefix: str) -> tuple[str, str]:
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require(package, "deploy")
     vectors = make_vectors(portable)  # which also fills the tables that a trace must not fill
-    settings: dict[str, Any] = {"input_names": ["obs", "previous_action", "state"], "opset_version": OPSET}
+    names = ["obs", "previous_action", "state", *["preview"] * portable.previews]
+    settings: dict[str, Any] = {"input_names": names, "opset_version": OPSET}
     settings["output_names"] = ["action", "next_state"]
     logger = logging.getLogger("torch.onnx")
     level, logger.level = logger.level, logging.ERROR
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            example = tuple(torch.tensor(column[1]) for column in vectors[:3])
+            example = tuple(torch.tensor(getattr(vectors, name)[1]) for name in names)
             program = torch.onnx.export(portable.eval(), example, dynamo=True, verbose=False, **settings)
     except torch.onnx.OnnxExporterError as error:
         advice = "your planner, network and functions must not branch on a tensor's value, or leave torch"

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
 from rlloop.controller import Controller
 from rlloop.envs.actions import BoxActions, DiscreteActions
 from rlloop.envs.columns import Columns
-from rlloop.models.plant import Plant
 from rlloop.models.ranges import in_range
 from rlloop.support.errors import UserError
 
@@ -42,7 +42,7 @@ class _TabulatedNoise(TorchFunctionMode):
 class Portable(torch.nn.Module):
     """A state is the count of decisions, the last action and reading, the planner's warm start and the carry."""
 
-    def __init__(self, controller: Controller) -> None:
+    def __init__(self, controller: Controller, preview: bool = True) -> None:
         super().__init__()
         controller._need_model()
         self.parts, self.optimism, self.sample_time = controller._parts, controller._optimism, controller.sample_time
@@ -53,18 +53,27 @@ class Portable(torch.nn.Module):
             raise UserError(f"planner={self.parts.config.planner.name} needs gradients: export with planner=cem")
         if isinstance(actions, DiscreteActions) and actions._hidden.any():
             raise UserError(f"the choices of {actions.space} do not fit in float32")
-        if isinstance(model, Plant):  # the weights are final, and a trace cannot read them
+        if model is not None:  # the weights are final, and a trace cannot read them
             consulted = model.consults_network()
             model.consults_network = lambda: consulted  # type: ignore[method-assign]
+        exogenous, self.horizon = self.parts.agent.problem.signals.exogenous, self.parts.agent.search.horizon
+        self.previews, self.preview_shape = preview and bool(exogenous), (max(self.horizon, 1), len(exogenous))
+        # Each column's place in a preview; an output's is that of a further column of NaN.
+        self._places = [[*exogenous, i].index(i) for i in range(self.parts.agent.problem.signals.observed)]
         self.columns = Columns(self.parts.observation_space)
         self.observed, self.table = self.columns.full, self.parts.ranges.table
         self.sizes = [1, actions.width, 0 if self.columns.pictures else self.observed]
         self.sizes += [self._start.plan.numel(), self._start.carry.numel()]
         # Where nothing is known and the reading is bad, the action is the middle of the range, or the first choice.
-        self.neutral = actions.decode(torch.zeros(actions.size, dtype=torch.float32)).float()
+        self.neutral = self._allowed(actions.decode(torch.zeros(actions.size, dtype=torch.float32)).float())
 
-    def forward(self, obs: Tensor, previous_action: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """obs[O], previous_action[V], state[S] -> action[V], next_state[S]. Where Python refuses, it holds."""
+    def forward(
+        self, obs: Tensor, previous_action: Tensor, state: Tensor, preview: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """obs[O], previous_action[V], state[S], preview[H,*] -> action[V], next_state[S].
+
+        Where Python refuses, it holds.
+        """
         agent, actions, gate = self.parts.agent, self.parts.actions, self.parts.agent.gate
         count, last, reading, plan, carry = state.split(self.sizes)
         first, last = count == 0, last.where(count > 0, torch.nan)
@@ -79,15 +88,20 @@ class Portable(torch.nn.Module):
 
         inputs = torch.cat([flat, previous, first.float()])[None]
         memory = plan.view(self._start.plan.shape).to(self._start.plan.dtype), carry[None]
+        ahead = None if preview is None else pad(preview, (0, 1), value=torch.nan)[None, :, self._places]
         with _TabulatedNoise(count.long()):
-            outputs, next_plan, carry = agent.decide(inputs, *memory, torch.default_generator, self.optimism)
+            outputs, next_plan, carry = agent.decide(inputs, *memory, torch.default_generator, self.optimism, ahead)
         action, stats = outputs[0, : actions.width], outputs[0, actions.width :]
         usable = sound & (gate.missed(carry) <= gate.max_missing).all() if gate else sound
         if "best_return" in agent.stat_names:
             usable = usable & stats[agent.stat_names.index("best_return")].isfinite()
-        held = previous.clamp(actions.low, actions.high) if isinstance(actions, BoxActions) else previous
+        held = self._allowed(previous.clamp(actions.low, actions.high)) if isinstance(actions, BoxActions) else previous
         action = action.where(usable, held.where(previous.isfinite(), self.neutral))
         reading = flat.where(valid, reading) if len(reading) else reading
         plan = next_plan.flatten().float().where(usable, plan)
         after = torch.cat([count.where(count < CYCLE, 0) + 1, action, reading, plan, carry[0]])
         return action, after.where(sound, state)
+
+    def _allowed(self, action: Tensor) -> Tensor:
+        levels = self.parts.agent.problem.levels
+        return levels.nearest(action) if levels else action

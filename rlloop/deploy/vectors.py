@@ -19,6 +19,7 @@ class Vectors(NamedTuple):
     state: np.ndarray  # [T,S]
     action: np.ndarray  # [T,V]
     next_state: np.ndarray  # [T,S]
+    preview: np.ndarray  # [T,H,*], NaN in some episodes
     tolerance: np.ndarray  # [V]: a hundredth of an action's range
 
 
@@ -34,9 +35,12 @@ def make_vectors(portable: Portable) -> Vectors:
         for _ in range(_STEPS):
             previous = portable.neutral if episode % 2 else unknown
             obs = portable.columns.enlarged(model.decode(encoded))
-            action, after = portable(obs, previous, state)
-            rows.append((obs, previous, state, action, after))
-            future = parts.agent.imagination.forecast(model.recall(encoded[None], None), action[None, None])[0]
+            preview = torch.full(portable.preview_shape, torch.nan)
+            if portable.previews and episode > 1:
+                preview[episode:] = model.inputs.mean[parts.agent.problem.signals.exogenous]
+            action, after = portable(obs, previous, state, preview if portable.previews else None)
+            rows.append((obs, previous, state, action, after, preview))
+            future = parts.agent.imagination.forecast(model.from_past(encoded[None], None), action[None, None])[0]
             encoded, state = future[:, 0, 1].mean(0).nan_to_num(0, 0, 0), after
     reach = 2 * actions.half if isinstance(actions, BoxActions) else torch.ones(actions.width)
     return Vectors._make([*(torch.stack(column).numpy() for column in zip(*rows, strict=True)), 0.01 * reach.numpy()])

@@ -1,7 +1,7 @@
 """Actions in their three forms.
 
 The env's own object; `action`, the same numbers as a flat float32 vector [V], which the buffer stores and users'
-functions get; and the planner's `point` [A] in [-1, 1]. A discrete choice among n takes n of the planner's columns,
+functions get; and `normalised` [A], in [-1, 1]. A discrete choice among n takes n of the planner's columns,
 and the largest wins.
 """
 
@@ -33,7 +33,7 @@ class BoxActions:
         self.groups: list[int] = []
         self.whole = not np.issubdtype(space.dtype, np.floating)
         half = (high - low) / 2
-        # Where few points of [-1, 1] can be applied, the model must see those and no others.
+        # Where few values in [-1, 1] can be applied, the model must see those and no others.
         self.coarse = self.whole or not half.all()
         rows = np.array([low, high, low + half, half, np.where(half > 0, half, 1)], np.float32)
         if ((half > 0) & (np.spacing(np.abs(rows[:2]).max(0)) > (1 if self.whole else half / 8))).any():
@@ -61,7 +61,7 @@ class BoxActions:
         return (off <= self.half + slack) | ((read - last).abs() <= slack) | (last.isnan() & (off <= 5 * self.half))
 
     def snap(self, normalised: Tensor) -> Tensor:
-        """normalised[*,A] -> the nearest points that can be applied."""
+        """normalised[*,A] -> the nearest that can be applied."""
         return self.encode(self.decode(normalised)) if self.coarse else normalised.clamp(-1, 1)
 
     def break_ties(self, normalised: Tensor, rng: Generator) -> Tensor:

@@ -38,6 +38,7 @@ class FlatEnv(gym.Wrapper):
         self._closed, self._gaps = False, gaps
         self.episode_steps = 0  # counting repeats
         self.success: bool | None = None  # the last that `info` said of it in this episode
+        self.preview: Any = None  # what the last `info` gave as that
         try:
             self.seen = view(gym.spaces.Box(0, 255, (pixels, pixels, 3), np.uint8) if pixels else env.observation_space)
             size = observation_size(self.seen)
@@ -66,6 +67,7 @@ class FlatEnv(gym.Wrapper):
         result = self.env.reset(seed=seed)
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise self._refusal("reset does not give (observation, info), as Gymnasium's API has it,")
+        self.preview = result[1].get("preview") if isinstance(result[1], dict) else None
         return self._flat(result[0]), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -81,6 +83,7 @@ class FlatEnv(gym.Wrapper):
             if not (isinstance(result, tuple | list) and len(result) == 5):
                 raise self._refusal(f"step does not give {_STEP}; old Gym's 4-tuple has one `done` for both ends,")
             obs, reward, terminated, truncated, info = result
+            self.preview = info.get("preview") if isinstance(info, dict) else None
             for key in ("success", "is_success") if isinstance(info, dict) else ():
                 if isinstance(said := info.get(key), int | float | np.bool_ | np.number):
                     self.success = bool(said)

@@ -29,6 +29,7 @@ class Outcome(NamedTuple):
     truncated: bool
     episode_steps: int
     success: bool | None
+    preview: Any
 
 
 class _Member(gym.Wrapper):
@@ -40,13 +41,15 @@ class _Member(gym.Wrapper):
         super().__init__(env)
         self._index = index
 
-    def begin(self, seeds: dict[int, int]) -> np.ndarray | None:
-        return self.env.reset(seed=seeds[self._index])[0] if self._index in seeds else None
+    def begin(self, seeds: dict[int, int]) -> tuple[np.ndarray, Any] | None:
+        return (self.env.reset(seed=seeds[self._index])[0], self.env.preview) if self._index in seeds else None
 
     def play(self, actions: dict[int, np.ndarray]) -> Outcome | None:
         if self._index not in actions:
             return None
-        return Outcome(*self.env.step(actions[self._index])[:4], self.env.episode_steps, self.env.success)
+        return Outcome(
+            *self.env.step(actions[self._index])[:4], self.env.episode_steps, self.env.success, self.env.preview
+        )
 
     def safely(self, method: str, shares: dict[int, Any]) -> Any:
         """In a worker. Gymnasium sends an exception by pickle, and waits for ever if that fails."""
@@ -71,8 +74,8 @@ class Envs:
     def __len__(self) -> int:
         return int(self._vector.num_envs)
 
-    def begin(self, seeds: dict[int, int]) -> dict[int, np.ndarray]:
-        """Resets the envs that have a seed; gives their observations."""
+    def begin(self, seeds: dict[int, int]) -> dict[int, tuple[np.ndarray, Any]]:
+        """Resets the envs that have a seed; gives their observations and previews."""
         return self._call("begin", seeds)
 
     def play(self, actions: dict[int, np.ndarray]) -> dict[int, Outcome]:

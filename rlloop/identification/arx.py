@@ -1,11 +1,13 @@
-"""Least squares for a plant's linear part, and the choice of its history and of a horizon."""
+"""ARX models by least squares (Ljung, 1999), with their order chosen by cross-validation, and a horizon to suit."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlloop.models.plant import CALIBRATED, Layout
+from rlloop.models.ensemble import CALIBRATED
+from rlloop.models.history import Layout
+from rlloop.models.nominal import step_responses
 
 _RIDGE = 1e-5  # on standardised inputs
 _NEARLY_STABLE = 1.02  # a plant that grows more slowly than this in a step is taken to be stable, and misjudged
@@ -35,7 +37,7 @@ def solve(sums: Tensor, layout: Layout) -> Fit:
     inverse = (used * variance.clamp_min(1e-30).rsqrt())[:, None]
     standardised = inverse * moments[:, :count] * inverse.T + _RIDGE * torch.eye(count).to(sums)
     coefficients = inverse * torch.linalg.solve(standardised, inverse * moments[:, count:])
-    held = [*layout.setpoints, *layout.disturbances]
+    held = layout.signals.exogenous
     coefficients[:, held], drift = 0, means[count:].index_fill(0, torch.tensor(held).to(sums).long(), 0)
     return Fit(means[:count], _stabilised(coefficients, layout), drift)
 
@@ -46,20 +48,9 @@ def steady_gain(coefficients: Tensor, layout: Layout) -> Tensor:
     return now + past.view(-1, layout.action_size, layout.observed).sum(0)
 
 
-def step_responses(coefficients: Tensor, layout: Layout, steps: int) -> Tensor:
-    """[steps,A,O]: from rest, after each action in turn rises by 1 on the planner's scale."""
-    action = torch.eye(layout.action_size).to(coefficients)
-    readings, actions = (action.new_zeros(len(action), n * layout.history) for n in (layout.observed, len(action)))
-    responses = []
-    for _ in range(steps):
-        obs = readings[:, : layout.observed]
-        actions = torch.cat([action, actions[:, : -len(action)]], 1)
-        responses.append(obs + torch.cat([readings, actions[:, len(action) :], 0 * obs, action], 1) @ coefficients)
-        readings = torch.cat([responses[-1], readings[:, : -layout.observed]], 1)
-    return torch.stack(responses)
-
-
-def identify(obs: Tensor, normalised: Tensor, ages: Tensor, known: Tensor, layout: Layout) -> tuple[int, int]:
+def identify(
+    obs: Tensor, normalised: Tensor, ages: Tensor, known: Tensor, layout: Layout, longest: int
+) -> tuple[int, int]:
     """obs[N,O] and normalised[N,A] -> a history and a horizon.
 
     ages[N] count the earlier rows in a segment, and known[N] is whether the step to the next row was measured.
@@ -87,24 +78,25 @@ def identify(obs: Tensor, normalised: Tensor, ages: Tensor, known: Tensor, layou
             centre, coefficients, drift = solve(whole - own if len(folds) > 1 else whole, shape)
             misses.append((inputs - centre) @ coefficients + drift - wanted)
         spread = torch.cat(misses).square().mean(0) + 1e-6 * changes.square().mean(0) + 1e-30
-        errors[k], fits[k] = float(spread[layout.outputs].log().mean()) / 2, solve(whole, shape)
+        errors[k], fits[k] = float(spread[layout.signals.outputs].log().mean()) / 2, solve(whole, shape)
     best = min(errors.values())
     history = 1 if errors[1] < best + 0.02 else next(k for k in errors if errors[k] < best + 0.01)
     history = history if history == 1 else max(history, *(k for k in errors if k <= _ENOUGH))
     responses = step_responses(fits[history].coefficients, layout._replace(history=history), 3 * CALIBRATED)
-    return history, _horizon(responses / obs.double().std(0).nan_to_num(1.0).clamp_min(1e-30))
+    return history, _horizon(responses / obs.double().std(0).nan_to_num(1.0).clamp_min(1e-30), longest)
 
 
-def _horizon(responses: Tensor) -> int:
-    """Until half of each action's effect has come. Further ahead, a plan of few moves turns sluggish."""
+def _horizon(responses: Tensor, longest: int) -> int:
+    """Until half of each action's effect has come, and at most the `longest` past its dead time."""
     sizes = responses.nan_to_num(0, 0, 0).abs().amax(2)
     reached = (sizes >= 0.5 * sizes.amax(0)).int().argmax(0).max()
-    return int(reached.add(1).clamp(10, 100))
+    delay = (sizes >= 0.1 * sizes[: 3 * longest].amax(0)).int().argmax(0).max()
+    return int(reached.add(1).minimum(delay + longest).clamp(10, 100))
 
 
 def _stabilised(coefficients: Tensor, layout: Layout) -> Tensor:
     size, lags = layout.observed, layout.history
-    own = coefficients[: size * lags].view(lags, size, size)[:, layout.outputs][:, :, layout.outputs]
+    own = coefficients[: size * lags].view(lags, size, size)[:, layout.signals.outputs][:, :, layout.signals.outputs]
     count = own.shape[1]
     own[0] += torch.eye(count).to(own)
     companion = torch.cat([own.flatten(0, 1), torch.eye(lags * count, (lags - 1) * count).to(own)], 1)
@@ -113,6 +105,6 @@ def _stabilised(coefficients: Tensor, layout: Layout) -> Tensor:
         return coefficients
     own *= ((0.9999 / growth) ** torch.arange(1, lags + 1).to(own))[:, None, None]  # which scales every pole alike
     own[0] -= torch.eye(count).to(own)
-    outputs = torch.tensor(layout.outputs, device=coefficients.device)
+    outputs = torch.tensor(layout.signals.outputs, device=coefficients.device)
     coefficients[: size * lags].view(lags, size, size)[:, outputs[:, None], outputs] = own
     return coefficients

@@ -24,9 +24,9 @@ def shortcoming(log: Log, signals: Signals, tracked: int) -> str | None:
     """What the log does not show, if anything. The first `tracked` outputs must each answer to the actions."""
     table = np.hstack([log.unwrapped(signals), log.actions])
     table = (table - table.mean(0)) / np.where(np.ptp(table, axis=0) > 0, table.std(0), np.inf)
-    y, setpoints, d, u = np.split(
-        table, np.cumsum([len(signals.outputs), len(signals.setpoints), len(signals.disturbances)]), 1
-    )
+    roles = (signals.outputs, signals.setpoints, signals.disturbances, signals.prices)
+    y, setpoints, d, prices, u = np.split(table, np.cumsum(list(map(len, roles))), 1)
+    setpoints = np.hstack([setpoints, prices])  # either moves the actions, and not the plant
     order = int(np.clip(min(log.known.sum() // 10, _WEIGHTS) // table.shape[1], 1, _ORDER))
     order = max(min(order, int(np.median(log.ages))), 1)
     rows, names = np.flatnonzero(log.known & (log.ages >= order - 1)), ", ".join(map(str, signals.actions))

@@ -1,31 +1,36 @@
-"""Fits a plant: least squares first, the network on what is left, and then how far to believe either."""
+"""Fits a model with a nominal part: that first, the network on its residuals, and then how far to trust the network."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlloop.identification import arx
+from rlloop.agent.imagination import Imagination
+from rlloop.identification import arx, grey_box
+from rlloop.models.ensemble import CALIBRATED, Ensemble
 from rlloop.models.intervals import extrapolated
-from rlloop.models.plant import CALIBRATED, Plant
-from rlloop.protocols import Imagines, Metrics, Sampler
+from rlloop.protocols import Metrics, Sampler
 from rlloop.training.dynamics import DynamicsLearner
 
 _TRUSTS = (0.0, 0.5, 1.0)
-_STARTS = 600  # forecasts in one trial
+_STARTS = 600  # forecasts in one validation
 _FEWEST = 20  # forecasts whose mean error is worth reporting
-_KEPT = 0.95  # of earlier trials' errors, at each new one
+_KEPT = 0.95  # of earlier validations' errors, at each new one
 _SETTLED = 5  # rows for each weight, below which a fit is too wild for its errors to be kept
-_DOUBT = 0.1  # full trust must take this share off the linear model's error, and half trust half as much
-_LUCK = 0.5  # and this much more, over the root of the count of separate forecasts
+_MARGIN = 0.1  # full trust must take this share off the linear model's error, and half trust half as much
+_CHANCE = 0.5  # and this much more, over the root of the count of separate forecasts
+_GROWTH = 1.1  # of the rows, between two fits of the physics
 _GUESSED = 0.01  # the weight of a row whose past is partly made up
 
 
-class PlantLearner(DynamicsLearner):
-    def __init__(self, model: Plant, imagination: Imagines, horizon: int, *arguments: Any) -> None:
+class NominalLearner(DynamicsLearner):
+    def __init__(self, model: Ensemble, imagination: Imagination, horizon: int, *arguments: Any) -> None:
         """`arguments` are those of `DynamicsLearner`, after its model."""
-        self._plant, self._imagination, self._horizon = model, imagination, min(max(horizon, 40), CALIBRATED)
-        (inputs, observed), zeros = model.coefficients.shape, model.coefficients.double().new_zeros
+        self._model, self._imagination, self._horizon = model, imagination, min(max(horizon, 40), CALIBRATED)
+        assert model.observer is not None
+        self._arx, self._stack = model.observer.arx, model.observer.stack
+        (inputs, observed), zeros = self._arx.coefficients.shape, self._arx.coefficients.double().new_zeros
+        self._fitted = zeros(())  # the count of rows at the last fit of the physics
         self._sums = zeros(1 + inputs, 1 + inputs + observed)
         self._squares = zeros(len(_TRUSTS) + 1, self._horizon, observed)  # the last is of predicting no change
         self._counts = zeros(self._horizon, 1)
@@ -34,41 +39,47 @@ class PlantLearner(DynamicsLearner):
 
     def tensors(self) -> dict[str, Tensor]:
         own = {"sums": self._sums, "squares": self._squares, "counts": self._counts, "example": self._example}
-        return super().tensors() | own
+        return super().tensors() | own | ({"fitted": self._fitted} if self._model.physics else {})
 
     def observe(self, source: Sampler) -> None:
-        plant = self._plant
-        if plant.periods is not None and not self._sums[0, 0]:
-            plant.centre_on(source.stretches(_STARTS, 1).states[:, 0].to(plant.device))
+        model, linear = self._model, self._arx
+        if self._stack.periods is not None and not self._sums[0, 0]:
+            self._stack.centre_on(source.stretches(_STARTS, 1).states[:, 0].to(model.device))
         for stored in source.pieces(self._chunk):
             steps = self._experience.encoded(stored)
-            whole = steps.known if stored.past is None else stored.past[:, -1, :1].isfinite().to(plant.device)
+            whole = steps.known if stored.past is None else stored.past[:, -1, :1].isfinite().to(model.device)
             weights = steps.known * torch.where(whole, 1.0, _GUESSED).double()
-            changes = plant.change(steps.states, steps.next_states)
+            changes = self._stack.change(steps.states, steps.next_states)
             self._sums += arx.products(torch.cat([steps.states, steps.actions], 1), changes, weights)
         if self._sums[0, 0] > 0:
-            fit = arx.solve(self._sums, plant.layout)
-            for tensor, fitted in zip((plant.centre, plant.coefficients, plant.drift), fit, strict=True):
+            fit = arx.solve(self._sums, linear.layout)
+            for tensor, fitted in zip((linear.centre, linear.coefficients, linear.drift), fit, strict=True):
                 tensor.copy_(fitted)
+        if model.physics and self._sums[0, 0] > _GROWTH * self._fitted:
+            # The first rows of a dataset leave out those that are held out.
+            grey_box.fit(model.physics, source.newest(grey_box.ROWS) if self._fitted else source, self._stack)
+            self._fitted.copy_(self._sums[0, 0])
         super().observe(source)
         # Each output counts by how well it is predicted, and not by its units.
-        units = 1 / (plant.targets.std[plant.heads.change] + 1e-3 / plant.output(plant.inputs.inverse))
-        plant.to_rest.copy_(
-            units[:, None] * torch.linalg.pinv(arx.steady_gain(plant.coefficients, plant.layout) * units)
+        units = 1 / (model.targets.std[model.heads.change] + 1e-3 / model.output(model.inputs.inverse))
+        linear.to_rest.copy_(
+            units[:, None] * torch.linalg.pinv(arx.steady_gain(linear.coefficients, linear.layout) * units)
         )
         self._calibrate()
 
     def score(self, source: Sampler) -> Metrics:
         """Also forecasts these rows, which sets `trust` and the errors that limits allow for."""
-        plant, real = self._plant, self._experience.encoded(source.stretches(_STARTS, self._horizon))
-        seen, start = plant.output(real.next_states), real.states[:, 0]
-        seen = plant.nearest(seen, plant.output(start)[:, None] + plant.change(real.states, real.next_states).cumsum(1))
+        model, real = self._model, self._experience.encoded(source.stretches(_STARTS, self._horizon))
+        seen, start = model.output(real.next_states), real.states[:, 0]
+        seen = model.nearest(
+            seen, model.output(start)[:, None] + self._stack.change(real.states, real.next_states).cumsum(1)
+        )
         forecasts = []
         for trust in _TRUSTS:
-            plant.trust.fill_(trust)
+            model.trust.fill_(trust)
             paths = self._imagination.unroll(start, real.actions[:, None], None)
-            forecasts.append(plant.output(paths.states[1:, :, :, 0, 0]).mean(1).transpose(0, 1))
-        forecasts.append(plant.output(start)[:, None].expand_as(seen))
+            forecasts.append(model.output(paths.states[1:, :, :, 0, 0]).mean(1).transpose(0, 1))
+        forecasts.append(model.output(start)[:, None].expand_as(seen))
         counted = real.mask & real.known
         kept = _KEPT if self._sums[0, 0] > _SETTLED * len(self._sums) else 0.0
         self._squares.mul_(kept).add_((torch.stack(forecasts) - seen).double().where(counted, 0).square().sum(1))
@@ -80,7 +91,7 @@ class PlantLearner(DynamicsLearner):
         return super().score(source) | {"model/trust": _TRUSTS[choice]}
 
     def forget_errors(self) -> None:
-        """The next trial alone will then set the margins."""
+        """The next validation alone will then set the margins."""
         self._squares.zero_()
         self._counts.zero_()
 
@@ -95,15 +106,15 @@ class PlantLearner(DynamicsLearner):
         return (self._squares / self._counts)[:, self._counts[:, 0] > 0].sqrt()
 
     def _choice(self) -> int:
-        errors = self._errors()[:-1, :, self._plant.layout.outputs].mean(1) + 1e-30
+        errors = self._errors()[:-1, :, self._arx.layout.signals.outputs].mean(1) + 1e-30
         ratios = (errors / errors[0]).mean(1).nan_to_num(torch.inf)
-        doubt = _DOUBT + _LUCK * (self._horizon / self._counts[0].clamp_min(1)).sqrt()
-        return int((ratios + doubt * ratios.new_tensor(_TRUSTS)).argmin())
+        margin = _MARGIN + _CHANCE * (self._horizon / self._counts[0].clamp_min(1)).sqrt()
+        return int((ratios + margin * ratios.new_tensor(_TRUSTS)).argmin())
 
     def _calibrate(self) -> int:
-        plant, choice = self._plant, self._choice()
-        plant.trust.fill_(_TRUSTS[choice])
+        model, choice = self._model, self._choice()
+        model.trust.fill_(_TRUSTS[choice])
         measured = self._errors()[choice]
-        measured = measured if len(measured) else plant.targets.std[None, plant.heads.change]
-        plant.errors.copy_(extrapolated(measured, CALIBRATED))
+        measured = measured if len(measured) else model.targets.std[None, model.heads.change]
+        model.errors.copy_(extrapolated(measured, CALIBRATED))
         return choice

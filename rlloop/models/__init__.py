@@ -1,1 +1,1 @@
-"""The networks. They are trained in `rlloop.training`."""
+"""The dynamics model and its parts. They are fitted in `rlloop.training` and `rlloop.identification`."""

@@ -18,7 +18,7 @@ _WIDE = 128
 
 
 class Encoder:
-    """A sight is the vector parts of an observation, and then the code of its pictures."""
+    """An encoded observation is its vector parts, and then the code of its pictures."""
 
     members = 1
 
@@ -58,7 +58,7 @@ class Encoder:
         return self._nets["painter"](code)
 
     def foretell(self, inputs: Tensor) -> Tensor:
-        """A sight, its last change and an action, [M,*] -> the code's change, the reward and the end's logit."""
+        """An encoded reading, its change and an action[M,*] -> the code's change, the reward and the end's logit."""
         return self._nets["seer"](inputs)
 
     def encode(self, obs: Tensor) -> Tensor:

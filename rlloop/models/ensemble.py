@@ -1,15 +1,21 @@
-"""The probabilistic dynamics ensemble."""
+"""The dynamics model: a nominal part, plus a probabilistic ensemble as in PETS (Chua et al., 2018)."""
 
 import torch
 from torch import Tensor
 
+from rlloop.envs.actions import Actions
+from rlloop.models.encoder import Encoder
+from rlloop.models.gate import Gate
+from rlloop.models.history import EDGE, Differences, Regressors
 from rlloop.models.mlp import MLP
 from rlloop.models.modules import Modules
 from rlloop.models.moments import Moments
-from rlloop.models.observed import FullyObserved
-from rlloop.protocols import Prediction
+from rlloop.models.nominal import ARX, Physics
+from rlloop.models.observer import Observer
+from rlloop.protocols import Model, Prediction
 from rlloop.support.state import nest
 
+CALIBRATED = 128  # steps ahead for which a nominal model's errors are kept
 # Soft bounds on a normalised target's log standard deviation: LOW + SPAN * sigmoid(output).
 LOG_STD_LOW, LOG_STD_SPAN = -5.0, 6.0
 
@@ -32,64 +38,131 @@ class Heads:
         return cls((outputs - 5) // 2)
 
 
-class Ensemble(FullyObserved):
-    """Gaussian members. `net` maps a normalised state and an action's point to the heads."""
+class Ensemble(Model):
+    """A step's change is the nominal model's, if there is one, plus `trust` times a member's Gaussian residual.
 
-    def __init__(self, state_size: int, net: MLP | Modules, observed: int | None = None) -> None:
-        super().__init__(net.params.device)
-        self.net, self.members, self.state_size, self.heads = (
-            net,
+    `net` maps what `stack` shows of a standardised state, and a normalised action, to the heads. `Regressors` come with
+    an ARX model, which is the nominal one unless there is `physics`, and is then its linear approximation.
+    """
+
+    def __init__(
+        self,
+        stack: Differences | Regressors,
+        actions: Actions,
+        net: MLP | Modules,
+        learns_reward: bool = True,
+        physics: Physics | None = None,
+        encoder: Encoder | None = None,
+    ) -> None:
+        self.stack, self.net, self.physics, self.encoder = stack, net, physics, encoder
+        self.device, self.members, self.history, self.state_size = (
+            actions.device,
             net.members,
-            state_size,
-            Heads(observed or state_size),
+            stack.history,
+            stack.size,
         )
-        start = net.params.new_zeros(self.heads.outputs, 1)
+        self.heads, self._learns_reward, zeros = Heads(stack.predicted), learns_reward, net.params.new_zeros
+        self.arx: ARX | None = None
+        self.observer: Observer | None = None
+        if isinstance(stack, Regressors):
+            self.arx = ARX(stack.layout, self.device)
+            self.observer = Observer(stack, self.arx, actions, self._mean_step)
+        self._estimator: Observer | Differences = self.observer or stack  # type: ignore[assignment]
+        self.nominal = physics or self.arx
+        start = zeros(self.heads.outputs, 1)
         start[self.heads.end], start[self.heads.spreads] = -4.0, 1.0  # ends are rare, and all else is unsure
         net.shift(start)
-        self.inputs, self.targets = Moments(state_size, self.device), Moments(self.heads.targets, self.device)
-        # Off until the data holds a termination, or the planner would hunt for false ones.
-        self.can_end = net.params.new_zeros(1)
-        self.reward_scale = net.params.new_ones(())
+        self.inputs, self.targets = Moments(stack.size, self.device), Moments(self.heads.targets, self.device)
+        self.can_end = zeros(1)  # off until the data holds a termination, or the planner would hunt for false ones
+        self.reward_scale, self.trust = zeros(()) + 1, zeros(()) + (self.nominal is None)
+        self.errors = zeros(CALIBRATED, stack.observed)  # root mean square, on rows that had not been trained on
+
+    @property
+    def gate(self) -> Gate | None:
+        return self.observer.gate if self.observer else None
 
     def tensors(self) -> dict[str, Tensor]:
-        own = self.net.tensors() | {"can_end": self.can_end, "reward_scale": self.reward_scale}
-        own |= nest(encoder=self.encoder.tensors()) if self.encoder else {}
-        return own | nest(inputs=self.inputs.tensors(), targets=self.targets.tensors())
+        own = self.net.tensors() | self.stack.tensors() | {"can_end": self.can_end, "reward_scale": self.reward_scale}
+        own |= {"trust": self.trust, "errors": self.errors} if self.nominal else {}
+        parts = {name: getattr(self, name) for name in ("encoder", "arx", "physics", "inputs", "targets")}
+        return own | nest(**{name: part.tensors() for name, part in parts.items() if part})
+
+    def encode(self, obs: Tensor) -> Tensor:
+        return self.encoder.encode(obs) if self.encoder else obs
+
+    def decode(self, encoded: Tensor) -> Tensor:
+        return self.encoder.decode(encoded) if self.encoder else encoded
+
+    def initial(self, batch: int) -> Tensor:
+        return self.can_end.new_zeros(batch, self._estimator.carried)
+
+    def observe(self, carry: Tensor, obs: Tensor, previous_action: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+        return self._estimator.observe(carry, obs, previous_action, first)
+
+    def from_past(self, obs: Tensor, past: Tensor | None) -> Tensor:
+        return self._estimator.from_past(obs, past)
+
+    def nearest(self, obs: Tensor, other: Tensor) -> Tensor:
+        return self.stack.nearest(obs, other)
+
+    def output(self, z: Tensor) -> Tensor:
+        return z[..., : self.stack.observed]
 
     def normalise(self, z: Tensor) -> Tensor:
-        return (z - self.inputs.mean) * self.inputs.inverse
+        return self.stack.bounded((z - self.inputs.mean) * self.inputs.inverse)
 
     def views(self, z: Tensor) -> list[Tensor]:
         """What the network sees of z[*,Z]: for the dynamics, and then for the rewards if that differs."""
-        return [self.normalise(z)]
+        return self.stack.views(self.normalise(z))
 
     def unexplained(self, z: Tensor, action: Tensor, next_z: Tensor) -> Tensor:
         """-> the change[*,O] that the network is to predict."""
-        return next_z - z
+        change = self.stack.change(z, next_z)
+        return (change - self.nominal(z, action)) * self.stack.moving if self.nominal else change
 
     def step(self, z: Tensor, action: Tensor, noise: Tensor | None = None) -> Prediction:
         """z[E,M,Z], action[E,M,A], noise[E,M,Z]"""
-        heads = self.heads
-        out = self.net(torch.cat([self.normalise(z), action], -1).mT).mT
-        mean = out[..., heads.means] * self.targets.std + self.targets.mean
-        change = mean[..., heads.change]
-        if noise is not None:
-            change = change + log_std(out[..., heads.change_spreads]).exp() * self.targets.std[heads.change] * noise
-        ended = (out[..., heads.end] > 0) * self.can_end
-        return Prediction(z + change, mean[..., heads.reward], mean[..., heads.end_reward], ended)
+        if not z.is_cpu or noise is not None or self.consults_network():
+            learned = self._residual(z, action, noise)
+        else:
+            nothing = z.new_zeros(z.shape[:2])
+            learned = Prediction(nothing[..., None], nothing, nothing, nothing)
+        change = self.nominal(z, action) + learned.state if self.nominal else learned.state
+        return learned._replace(state=self.stack.advance(z, change, action))
+
+    def consults_network(self) -> bool:
+        """The network is most of the cost, and beside a nominal model it often has no weight."""
+        return self.nominal is None or self._learns_reward or bool(self.trust) or bool(self.can_end)
 
     def noise(self, z: Tensor, action: Tensor) -> Tensor:
         """z[E,M,Z], action[E,M,A] -> the predicted deviation of each change, [E,M,*]"""
         out = self.net(torch.cat([self.views(z)[0], action], -1).mT).mT
         return log_std(out[..., self.heads.change_spreads]).exp() * self.targets.std[self.heads.change]
 
-    def as_learned(self, z: Tensor) -> Tensor:
-        """z[*,Z] less whatever has been estimated since, to make up for the model's errors."""
-        return z
+    def undisturbed(self, z: Tensor) -> Tensor:
+        """z[*,Z] less the disturbance estimate."""
+        return z * self.observer.stack.measured if self.observer else z
 
     def relevant(self) -> Tensor:
         """[Z], 0 or 1: the columns that anything learned depends on."""
-        return torch.ones_like(self.inputs.mean)
+        return self.observer.stack.relevant if self.observer else self.stack.moving
+
+    def _mean_step(self, z: Tensor, action: Tensor) -> Tensor:
+        return self.step(*(x.expand(self.members, -1, -1) for x in (z, action))).state.mean(0)
+
+    def _residual(self, z: Tensor, action: Tensor, noise: Tensor | None) -> Prediction:
+        """The network's part of a step, with its change[E,M,*] in place of a state."""
+        heads, scale, views = self.heads, self.targets.std, self.views(z)
+        outs = [self.net(torch.cat([view, action], -1).mT).mT for view in views]
+        means = [out[..., heads.means] * scale + self.targets.mean for out in outs]
+        change = self.trust * means[0][..., heads.change] if self.nominal else means[0][..., heads.change]
+        if self.physics:  # equations hold beyond the data, and a residual does not
+            change = change * (2 * (EDGE - views[0].abs().amax(-1, keepdim=True))).clamp(0, 1)
+        if noise is not None:
+            spread = log_std(outs[0][..., heads.change_spreads]).exp() * scale[heads.change]
+            change = change + spread * noise[..., heads.change]
+        ended = (outs[-1][..., heads.end] > 0) * self.can_end
+        return Prediction(change, means[-1][..., heads.reward], means[-1][..., heads.end_reward], ended)
 
     def forfeit(self, end_rewards: Tensor) -> Tensor:
         """-> what each step after such an end is taken to pay: the usual cost, if the end is plainly a penalty.

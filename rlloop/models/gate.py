@@ -65,6 +65,11 @@ class Gate:
         """carry[B,C], which ends in the memory -> [B,O]"""
         return carry[:, len(self._judged) - self.size : 2 * len(self._judged) - self.size]
 
+    def innovations(self, carry: Tensor) -> Tensor:
+        """-> the mean size of the recent ones, [B,O], or 0 for a column that is not judged."""
+        memory = Memory(*carry[:, -self.size :].unflatten(1, (len(Memory._fields), -1)).unbind(1))
+        return memory.scale * (self.widths[0] < LARGEST)
+
     def start(self, raw: Tensor) -> tuple[Tensor, Tensor]:
         """An episode's first readings[B,O] -> the estimate[B,O] and the memory[B,*]. Nothing can stand in for them."""
         valid, middle = in_range(raw, raw + torch.nan, self.ranges.table), self.bounds[0].mean(0)

@@ -1,11 +1,11 @@
-"""How far a model's forecasts can be believed, and where its data ends."""
+"""Prediction intervals, scaled to held-out errors as in split conformal prediction, and the range of the data."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rlloop.models.ensemble import Ensemble
+from rlloop.models.ensemble import CALIBRATED, Ensemble
 from rlloop.protocols import Trajectories
 
 AHEAD, COVERAGE = 20, 0.9  # the steps that are calibrated, and the share of outcomes that an interval should hold
@@ -43,7 +43,9 @@ class Intervals:
         return {name: getattr(self, name) for name in ("widths", "usual", "range", "spreads", "relative_error")}
 
     def errors(self, horizon: int) -> Tensor:
-        """[H,O]: the deviation of a Gaussian with the usual intervals."""
+        """[H,O]: a nominal model's held-out errors, or else the deviation of a Gaussian with the usual intervals."""
+        if self._model.nominal:
+            return self._model.errors[torch.arange(horizon, device=self.widths.device).clamp_max(CALIBRATED - 1)]
         return extrapolated(self.widths * self.spreads / _GAUSSIAN, horizon)
 
     def forecast(self, paths: Trajectories) -> Forecast:

@@ -1,22 +1,18 @@
-"""Dynamics that the user supplies."""
+"""Dynamics that the user supplies, with nothing to learn."""
 
 from collections.abc import Callable
 
 from torch import Tensor
 
 from rlloop.envs.actions import Actions
-from rlloop.models.observed import FullyObserved
-from rlloop.protocols import Prediction
+from rlloop.protocols import Model, Prediction
 
 
-class KnownDynamics(FullyObserved):
-    """One deterministic member. Reward and termination come from the user's functions, when scoring."""
-
-    members = 1
+class KnownDynamics(Model):
+    """One deterministic member. Reward and termination come from the problem."""
 
     def __init__(self, dynamics: Callable[[Tensor, Tensor], Tensor], actions: Actions) -> None:
-        super().__init__(actions.device)
-        self._dynamics, self._actions = dynamics, actions
+        self._dynamics, self._actions, self.device = dynamics, actions, actions.device
 
     def step(self, z: Tensor, action: Tensor, noise: Tensor | None = None) -> Prediction:
         """z[1,M,Z], action[1,M,A]"""

@@ -64,7 +64,7 @@ class Gradient(CEM):
 
 
 def _uphill(objective: Score, plans: Tensor) -> Tensor:
-    """plans[B,K,H,A] -> the gradient within the bounds, with its largest entry scaled to 1 so that units do not matter."""
+    """plans[B,K,H,A] -> the gradient within the bounds, with its largest entry scaled to 1, whatever the units."""
     with torch.enable_grad():
         free = plans.detach().requires_grad_()
         returns = objective(free)

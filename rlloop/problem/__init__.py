@@ -1,1 +1,1 @@
-"""Imagined time: the reference rollout, and the one objective."""
+"""The control problem, as a value: signals, cost terms and constraints."""

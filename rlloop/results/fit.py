@@ -12,7 +12,7 @@ from rlloop.run.files import replacing, write_text
 from rlloop.support.errors import UserError, require
 
 _LABELS = {"model": "model", "linear": "linear part alone", "no_change": "predict no change"}
-SCARCELY = 0.9  # a held-out error above this share of the baseline's may be luck
+SCARCELY = 0.9  # a held-out error above this share of the baseline's may be chance
 _SHOWN = 6  # outputs
 
 

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from rlloop.run import checkpoint, logs
 from rlloop.run.events import PATTERN
 from rlloop.run.files import keep_copy, write_text
-from rlloop.run.formats import upgrade_config
+from rlloop.run.formats import REMOVED, upgrade_config
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted
 
@@ -65,7 +65,7 @@ def keep_edits(folder: Path, config: dict[str, Any] | None, summary_keys: Iterab
     def own_config(text: str) -> bool:
         written = yaml.safe_load(text)
         # What an older format's file lacks may have been filled in from its checkpoint.
-        whole = dotted(config or {}) | dotted(written)
+        whole = dotted(config or {}) | {key: x for key, x in dotted(written).items() if key not in REMOVED}
         same = whole == dotted(config or {}) and whole.keys() == dotted(upgrade_config(written)).keys()
         return _as_yaml(written) == text and (same or config is None)
 

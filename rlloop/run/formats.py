@@ -7,9 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-VERSION = 5
+VERSION = 6
 # Parts that an older checkpoint may lack. They start afresh, and the rows to come fill them.
-NEWER = ("outlook", "calibration", "idling", "trials", "summit")
+NEWER = ("intervals", "calibration", "idling", "expansion", "summit")
+REMOVED = ("planner.force_offsets", "value.real_weight")
+# Tensors' names before format 6, by how they began.
+_RENAMED = {"outlook.": "intervals.", "value.prior": "value.actor", "value.trials.": "value.expansion."}
+_RENAMED |= {"model.slopes": "model.arx.coefficients", "model.spikes.loudness": "model.spikes.loss_weights"}
+_RENAMED |= {f"model.{name}": f"model.arx.{name}" for name in ("centre", "drift", "to_rest")}
 
 
 def upgrade(contents: dict[str, Any]) -> dict[str, Any]:
@@ -31,30 +36,47 @@ def upgrade(contents: dict[str, Any]) -> dict[str, Any]:
         buffer |= {"size": size, "observed": observed, "width": width}
     if contents["version"] < 4 and "value.critics" in contents["weights"] and contents["config"]["value"]["imagined"]:
         _give_critics_actions(contents)
+    if contents["version"] < 6:
+        _rename(contents)
     return contents
 
 
 def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     """With the keys that later formats added, set so that the run goes on as it began."""
-    # Only a user who set value.kind=action got that kind with their own planner, which was then given offsets.
-    own, value = not config["planner"]["_target_"].startswith("rlloop.planners."), config.get("value", {})
+    value, signals = config.get("value", {}), config.get("signals", {})
+    tracks = signals.get("outputs") and signals["setpoints"] and not (config.get("reward") or signals["reward"])
     leads = value.get("kind") == "action"
     added: dict[str, dict[str, Any]] = {
         "value": {"kind": "state", "pessimism": 1.0, "imitation": 0.5 if leads else 30.0, "restraint": 0.0}
         | {"imagined": 0.0 if leads else max(1 - value.get("real_weight", 0.1), 1e-6), "nudge": 0.0},
         "model": {"taper": 0, "network": None, "kwargs": {}, "history": 1, "linear": False}
-        | {"resolution": 0, "code": 16},
+        | {"resolution": 0, "code": 16, "physics": None},
         "explore": {"noise": 0.0, "episodes": 0, "reach": 1.0, "policy": None},
-        "planner": {"force_offsets": own and leads, "knots": 0, "deadline_ms": None},
-        "signals": {role: [] for role in ("outputs", "setpoints", "disturbances", "actions")}
+        "planner": {"solver_iterations": 0, "knots": 0, "deadline_ms": None},
+        "signals": {role: [] for role in ("outputs", "setpoints", "disturbances", "prices", "actions")}
         | dict.fromkeys(("time", "reward", "episode", "terminated", "tag", "value"))
-        | {"ranges": {}, "periods": {}, "max_missing": 5},
-        "limits": dict.fromkeys(("low", "high", "function", "move")) | {"risk": 0.05},
-        "env": {"parallel": False, "pixels": None},
+        | {"ranges": {}, "periods": {}, "max_missing": 5, "bands": None}
+        | {"weights": [1.0] * len(signals["setpoints"]) if tracks else None},
+        "limits": dict.fromkeys(("low", "high", "function", "move", "dwell", "priority")) | {"risk": 0.05},
+        "env": {"parallel": False, "pixels": None, "action_levels": None},
         "checkpoint": {"replay": True},
     }
     sections = {section: keys | config.get(section, {}) for section, keys in added.items()}
+    for section, _, name in (key.partition(".") for key in REMOVED):
+        sections[section].pop(name, None)
     return {"move_cost": [0.0], "forfeit": False} | config | sections
+
+
+def _rename(contents: dict[str, Any]) -> None:
+    training = contents.get("training", {})
+    for tensors in (contents["weights"], training.get("learning", {}).get("optimisers", {})):
+        for name in list(tensors):
+            for old in filter(name.startswith, _RENAMED):
+                tensors[_RENAMED[old] + name.removeprefix(old)] = tensors.pop(name)
+    if "tally" in training.get("explorer", {}):
+        training["explorer"]["visit_counts"] = training["explorer"].pop("tally")
+    if "open" in training:
+        training["open"] = [key for key in training["open"] if key not in REMOVED]
 
 
 def _give_critics_actions(contents: dict[str, Any]) -> None:

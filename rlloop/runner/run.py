@@ -1,26 +1,21 @@
 """One run's folder, buffer and agent, new or continued. The training command and a user's own loop both drive it."""
 
 import math
-import time
 import warnings
 from contextlib import ExitStack, closing
 from dataclasses import asdict
-from functools import cache
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rlloop._started import STARTED
-from rlloop.build.backends import build_fastest
+from rlloop.build.backends import build_fastest, rebuilt
 from rlloop.build.parts import UNTRAINED, Parts
-from rlloop.build.problem import FOUND, identify, report_fit
 from rlloop.build.resources import make_buffer, room_for
 from rlloop.build.training import make_learning
-from rlloop.build.values import settle
 from rlloop.config.recipes import PLAIN, Sizes, with_settings
-from rlloop.config.schema import MAY_CHANGE, ON_REQUEST, Config, fixed_differences, parse_config
+from rlloop.config.schema import MAY_CHANGE, ON_REQUEST, Config, check_tracking, fixed_differences, parse_config
+from rlloop.config.settling import settle
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.datasets import Dataset
 from rlloop.data.replay_store import ReplayStore
@@ -28,14 +23,15 @@ from rlloop.data.storage import restore_buffer
 from rlloop.data.tables import Table
 from rlloop.envs.columns import Columns
 from rlloop.envs.spaces import observation_size, rebuild, same_space
-from rlloop.identification.learner import PlantLearner
-from rlloop.models.plant import Plant
+from rlloop.identification.learner import NominalLearner
 from rlloop.run import checkpoint, folder
 from rlloop.run.formats import NEWER
 from rlloop.run.logs import Logs
 from rlloop.runner import verdict
-from rlloop.runner.inference import awaits_rows, enough_rows, select_history
+from rlloop.runner.memory import awaits_rows, enough_rows, select_history
 from rlloop.runner.provenance import Provenance
+from rlloop.runner.summary import summarise
+from rlloop.runner.table import FOUND, identify, report_fit
 from rlloop.runner.task import Task
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
@@ -132,6 +128,16 @@ class Run:
             folder.write_config(self.path, checkpoint.plain(self.config.plain()))
             self._written = self.config
 
+    def reconfigure(self, config: Config) -> None:
+        """Goes on with another control problem. If that is refused, nothing has changed."""
+        parts, earlier = rebuilt(self.parts, config), self.trainer.learning
+        learning = make_learning(parts, self.trainer.recorder.buffer, earlier.explorer.exploration.policy)
+        learning.schedule.load_state_dict(earlier.schedule.state_dict())
+        learning.explorer.load_state_dict(earlier.explorer.state_dict())
+        self.parts, self.trainer.learning = parts, learning
+        self._assess()
+        self.save()
+
     def refusal(self) -> str | None:
         """Why the agent must not act without exploring, if it must not."""
         if self.trainer.may_act:
@@ -152,46 +158,25 @@ class Run:
 
     def report_fit(self) -> None:
         parts, learner = self.parts, self.trainer.learning.schedule.model
-        if self._counts and isinstance(parts.model, Plant) and isinstance(learner, PlantLearner):
-            facts = self._counts | {"sample_time": parts.sample_time, "reason": self._doubt(self.config)}
+        if self._counts and isinstance(learner, NominalLearner):
+            facts = self._counts | {"sample_time": parts.sample_time, "reason": self._objection(self.config)}
             facts["verdict"] = "refused" if facts["reason"] else "ready"
-            report_fit(self.path, self.config, parts.model, learner, parts.actions, facts)
+            report_fit(self.path, parts, learner, facts)
 
     def summary(self) -> dict[str, Any]:
-        config, step, progress, schedule = (
-            self.config,
-            self.trainer.recorder.steps,
-            self.trainer.progress,
-            self.trainer.learning.schedule,
-        )
-        trained = step >= config.steps and schedule.rounds >= schedule.offline_rounds
-        evaluated, awaited = progress.eval_step == step, config.eval.episodes and self.task.envs and not self.refusal()
-        return {
-            "env": self.task.name,
-            "planner": config.planner.name,
-            "seed": config.seed,
-            "steps": step,
-            "finished": trained and (evaluated or not awaited),
-            "eval_return": progress.eval_return if evaluated else None,
-            "eval_success": progress.eval_success if evaluated else None,
-            "warmup_return": progress.warmup_return,
-            "train_seconds": progress.train_seconds,
-            "eval_seconds": progress.eval_seconds,
-            "compile_seconds": progress.compile_seconds,
-            "import_seconds": IMPORT_SECONDS,
-            "device": str(self.parts.agent.device),
-            "backend": self.parts.backend.name,
-            "versions": {name: _version(name) for name in _PACKAGES},
-        }
+        return summarise(self.parts, self.task, self.trainer)
 
     def _settled(self, config: Config, saved: Saved) -> Config:
         earlier, found, dataset = folder.saved_config(self.path, saved), self._found, self._provenance.dataset
+        check_tracking(config, ("signals.weights", "signals.bands"), earlier)
         if isinstance(dataset, Table):
             spaces = (self.task.observation_space, self.task.action_space)
             found = {key: dotted(earlier)[key] for key in FOUND} if earlier else identify(config, dataset, *spaces)
             if saved is None:
                 self._reason = verdict.before_fitting(config, dataset)
-            if self._doubt(config) and not earlier:  # nor does it show the dead time, so new steps get an env's recipe
+            if (
+                self._objection(config) and not earlier
+            ):  # nor does it show the dead time, so new steps get an env's recipe
                 del found["model.history"], found["planner.horizon"]
         found = found | (room_for(dataset, config, earlier) if dataset else {})
         config = settle(config, self._sizes, earlier, found)
@@ -209,7 +194,7 @@ class Run:
         keys = sorted(key for key in config.auto if key in PLAIN and not under(key, MAY_CHANGE))
         return keys * awaits_rows(config, self._sizes)
 
-    def _doubt(self, config: Config) -> str | None:
+    def _objection(self, config: Config) -> str | None:
         """A model alone is never refused. Its reason counts once it is given a reward to act for."""
         return None if config.model_only else self._reason
 
@@ -233,7 +218,12 @@ class Run:
     def _reconsider(self) -> None:
         """Before a round of learning. Once there are enough rows, an agent that needs memory is built anew."""
         trainer, buffer, learner = self.trainer, self.trainer.recorder.buffer, self.trainer.learning.schedule.model
-        if self._reason and trainer.recorder.steps and isinstance(learner, PlantLearner) and trainer.phase().warming_up:
+        if (
+            self._reason
+            and trainer.recorder.steps
+            and isinstance(learner, NominalLearner)
+            and trainer.phase().warming_up
+        ):
             learner.forget_errors()  # a poor log's model starts out wild, and would leave wild margins
         if not self._open or buffer.size < enough_rows(self.config):
             return
@@ -253,12 +243,12 @@ class Run:
     def _review(self) -> None:
         """After a round of learning."""
         schedule, intervals = self.trainer.learning.schedule, self.parts.intervals
-        if self._counts and schedule.rounds == schedule.offline_rounds and isinstance(schedule.model, PlantLearner):
+        if self._counts and schedule.rounds == schedule.offline_rounds and isinstance(schedule.model, NominalLearner):
             self._reason = self._reason or verdict.after_fitting(self.config, schedule.model)
             if self._reason and intervals:  # under feedback, a good forecast may only have learned the controller
                 intervals.relative_error.fill_(1)
         model, buffer = self.parts.model, self.trainer.recorder.buffer
-        if self.trainer.lacks_excitation and isinstance(model, Plant) and verdict.shows_effects(buffer, model.layout):
+        if self.trainer.lacks_excitation and model and verdict.shows_effects(buffer, self.parts.agent.problem.signals):
             self.trainer.progress.excited = math.inf
         self.parts.refresh()
         self._assess()
@@ -304,7 +294,7 @@ class Run:
             trainer.recorder.load_state_dict(training["collector"])
         for step, continues in self.replay_store.later() if training.get("online") else ():
             self.take(Step(*step), continues)
-            trainer.learning.explorer.last = trainer.learning.explorer.last._replace(action=np.array(step[1])[None])
+            trainer.learning.explorer.moved(np.array(step[1])[None])
         if self.collector and training["collector"]:
             self.collector.replay(training["collector"], self.config.checkpoint.replay)
         elif task.online:
@@ -314,15 +304,3 @@ class Run:
 
     def _log(self, step: int, metrics: dict[str, float]) -> None:
         self._logs.write(step, metrics)
-
-
-@cache
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:  # rlloop itself, when run from a plain checkout
-        return None
-
-
-_PACKAGES = ("rlloop", "torch", "gymnasium", "hydra-core", "numpy", "numba")
-IMPORT_SECONDS = time.perf_counter() - STARTED

@@ -78,7 +78,7 @@ def viewed(config: Config, space: gym.Space) -> gym.Space:
     """With its pictures marked. Where the user's settings speak of its cells, a grid stays a vector."""
     if "model.resolution" not in config.auto:
         return pictured(space, config.model.resolution, depth=config.pixel_bytes)
-    in_units = config.reward or config.termination or config.limits.on_state or config.is_plant
+    in_units = config.reward or config.termination or config.limits.on_state or config.is_plant or config.model.physics
     return pictured(space, RESOLUTIONS[find_device(config.device).type], grids=not (in_units or config.model.linear))
 
 
@@ -105,7 +105,9 @@ def _open_envs(config: Config, source: EnvSource, stack: ExitStack, new: bool) -
     if config.env.action_low is not None:
         raise UserError("env.action_low and env.action_high stand in for an env: with one, use env.wrappers")
     if config.model_only:
-        raise UserError("with an env, a table needs reward=, signals.reward or signals.setpoints; or else use env=gym")
+        raise UserError(
+            "with an env, a table needs reward=, or a reward, set-points or prices in signals.*; or use env=gym"
+        )
     if isinstance(source, gym.Env) and config.env.kwargs:
         raise UserError("env.kwargs are for making an env, and this one is made: pass a function instead")
     make, count = env_maker(config, source), config.num_envs

@@ -7,11 +7,12 @@ from rlloop.build.parts import Parts
 from rlloop.config.schema import Config
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.regression import ages_of
+from rlloop.data.roles import Roles
 from rlloop.data.signals import Signals
 from rlloop.data.tables import Log, Table
 from rlloop.identification.excitation import shortcoming
-from rlloop.identification.learner import PlantLearner
-from rlloop.models.plant import Layout, Plant
+from rlloop.identification.learner import NominalLearner
+from rlloop.problem.constraints import Bounds
 from rlloop.results.fit import SCARCELY
 
 _ROWS = 5000
@@ -22,7 +23,7 @@ def before_fitting(config: Config, table: Table) -> str | None:
     return shortcoming(table.log, config.signals, _tracked(config))
 
 
-def after_fitting(config: Config, learner: PlantLearner) -> str | None:
+def after_fitting(config: Config, learner: NominalLearner) -> str | None:
     """The outputs with set-points must each be forecast better than by no change; without any, one output must."""
     held_out, count = learner.held_out(), _tracked(config) or len(config.signals.outputs)
     if not len(held_out["model"]):
@@ -34,18 +35,18 @@ def after_fitting(config: Config, learner: PlantLearner) -> str | None:
     return f"the model forecasts {names} no better than predicting no change: check the tags, or log larger moves"
 
 
-def shows_effects(buffer: ReplayBuffer, layout: Layout) -> bool:
+def shows_effects(buffer: ReplayBuffer, roles: Roles) -> bool:
     """Whether a loop's newest rows would pass as a log."""
-    rows, columns = buffer._newest(_ROWS), [*layout.outputs, *layout.setpoints, *layout.disturbances]
+    rows, columns = buffer._newest(_ROWS), [*roles.outputs, *roles.setpoints, *roles.prices, *roles.disturbances]
     obs, actions, after = (x[rows].cpu().double().numpy() for x in (buffer.states, buffer.actions, buffer.next_states))
     places, joined = np.arange(len(obs)), (after[:-1] == obs[1:]).all(1)
     if joined.sum() < 20 or not np.ptp(actions, axis=0).all():
         return False
     ages, every = ages_of(joined), np.ones(len(obs), bool)
     log = Log(obs[:, columns], actions, 0 * places, ~every, ages, every, places, len(obs), None, [])
-    roles = (layout.outputs, layout.setpoints, layout.disturbances, range(-actions.shape[1], 0))
-    outputs, setpoints, disturbances, names = (list[int | str](role) for role in roles)
-    periods = {str(i): period for i, period in enumerate(layout.periods) if period}
+    listed = (roles.outputs, roles.setpoints + roles.prices, roles.disturbances, range(-actions.shape[1], 0))
+    outputs, setpoints, disturbances, names = (list[int | str](role) for role in listed)
+    periods = {str(i): period for i, period in enumerate(roles.periods) if period}
     signals = Signals(outputs, setpoints, disturbances, names, None, None, None, None, periods=periods)
     return shortcoming(log, signals, 0) is None
 
@@ -55,12 +56,14 @@ def relative_error(parts: Parts) -> float:
     assert parts.intervals is not None
     errors = parts.intervals.relative_error
     varies = parts.intervals.range[:, : len(errors)].diff(dim=0)[0] > 0
-    varies &= parts.model.moving > 0 if isinstance(parts.model, Plant) else True
-    limited = varies & (parts.limits.low.isfinite() | parts.limits.high.isfinite() if parts.limits else False)
+    varies[parts.agent.problem.signals.exogenous] = False
+    limited = varies & False
+    for term in parts.agent.problem.on_states:
+        limited |= varies & (term.low.isfinite() | term.high.isfinite() if isinstance(term, Bounds) else False)
     if not varies.any():
         return 1.0
     return float(errors[limited].max() if limited.any() else torch.quantile(errors[varies], 0.5))
 
 
 def _tracked(config: Config) -> int:
-    return 0 if config.reward or config.signals.reward else len(config.signals.setpoints)
+    return len(config.signals.setpoints) * config.tracks

@@ -37,20 +37,20 @@ class ActorCriticLearner:
         expansion: ValueExpansion | None = None,
         one_step: OneStepExpansion | None = None,
     ) -> None:
-        """`pulls` are those on the actor, as in `actor_loss`. Imagined steps come from `trials` or from `nudges`."""
+        """`pulls` are those on the actor, as in `actor_loss`. Imagined steps come from one kind of expansion."""
         self._value, self._experience, self._discount = value, experience, discount
         self._expansion, self._one_step = expansion, one_step
         self._batch_size, self._horizon, self._learning_rate = batch_size, horizon, learning_rate
         self._follow, self._pulls = _FOLLOW_SHORT if isinstance(value, DiscreteActorCritic) else _FOLLOW, pulls
         if expansion:  # imagined returns end in the critics themselves, and stale targets would hold them back
             self._follow += expansion.share * (1 - self._follow)
-        self._kernel = backend.steps("value")
+        self.kernel = backend.steps(critic_loss, actor_loss, choice_loss, squared_loss)
         self._slow = value.critics.copy()
         self._critics, self._actor = (backend.optimiser(net, 1e-2) for net in (value.critics, value.actor))
         self.step = backend.compile(self._step, [*value.tensors().values(), *self.tensors().values()])
 
     def tensors(self) -> dict[str, Tensor]:
-        parts = {"critics": self._critics, "prior": self._actor, "trials": self._expansion}
+        parts = {"critics": self._critics, "actor": self._actor, "expansion": self._expansion}
         return {"slow": self._slow.params} | nest(**{name: part.tensors() for name, part in parts.items() if part})
 
     def update(self, source: Sampler, rng: Generator, steps: int, optimism: float = 0.0) -> Metrics:
@@ -79,8 +79,8 @@ class ActorCriticLearner:
         actor_batches = tables[:, :-2, : self._batch_size]  # the real rows
         if self._expansion:
             actor_batches = torch.cat([value.normalise(best[0]), best[1]], 2).mT
-        if self._kernel:
-            losses = self._kernel(
+        if self.kernel:
+            losses = self.kernel(
                 self._critics, self._actor, tables, actor_batches, rates, value.actions.groups, *self._pulls
             )
         else:

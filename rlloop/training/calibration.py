@@ -4,8 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlloop.agent.imagination import Imagination
+from rlloop.models.ensemble import Ensemble
 from rlloop.models.intervals import AHEAD, COVERAGE, STARTLING, Intervals
-from rlloop.protocols import Imagines, Metrics, Sampler
+from rlloop.protocols import Metrics, Sampler
 from rlloop.training.experience import Experience
 
 _KEPT, _FLOATS = 384, 2**18  # forecasts whose errors are kept, and the most numbers that they may come to
@@ -14,7 +16,7 @@ _APART = 3  # rows between two starts: neighbours err alike
 
 
 class Calibration:
-    def __init__(self, intervals: Intervals, imagination: Imagines, experience: Experience) -> None:
+    def __init__(self, intervals: Intervals, imagination: Imagination, experience: Experience) -> None:
         self._intervals, self._imagination, self._experience = intervals, imagination, experience
         kept = max(16, min(_KEPT, _FLOATS // intervals.widths.numel()))
         self._ratios = intervals.widths.new_full((kept, *intervals.widths.shape), torch.nan)  # newest first
@@ -59,6 +61,15 @@ class Calibration:
         return {
             f"model/{name}": float(x.clamp_max(1).where(counted, torch.nan).nanmean()) for name, x in figures.items()
         }
+
+
+@torch.no_grad()
+def guess_spreads(model: Ensemble, intervals: Intervals, imagination: Imagination) -> None:
+    """Where none were measured, those of states like the data's must do."""
+    spread = torch.randn(32, model.state_size, generator=torch.Generator().manual_seed(0)).to(model.device)
+    still = spread.new_zeros(len(spread), 1, len(intervals.spreads), imagination.actions.size)
+    paths = imagination.unroll(model.inputs.mean + spread * model.inputs.std, still, None)
+    intervals.spreads.copy_(intervals.forecast(paths).spread.median(0).values.nan_to_num(0, 0))
 
 
 def _quantile(ratios: Tensor) -> Tensor:

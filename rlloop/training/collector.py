@@ -38,6 +38,7 @@ class Collector:
         self._envs, self._recorder, self._seed = envs, recorder, seed
         self._scripts: dict[int, _Script] = {}  # of the envs that have been reset
         self._obs = np.zeros((len(envs), envs.observed), np.float32)
+        self.previews: list[Any] = [None] * len(envs)  # each env's last `info["preview"]`
 
     @property
     def between_episodes(self) -> bool:
@@ -57,7 +58,8 @@ class Collector:
             raise UserError(f"step {self._recorder.steps + 1} of the run: {error}") from error
         ended, after = [], np.array([outcome.obs for outcome in outcomes.values()])
         sound = believes(after, np.array([outcome.terminated for outcome in outcomes.values()]))
-        for i, (obs, reward, terminated, truncated, steps, success) in outcomes.items():
+        for i, (obs, reward, terminated, truncated, steps, success, preview) in outcomes.items():
+            self.previews[i] = preview
             step = Step(self._obs[i], action[i], reward, obs, terminated, truncated)
             self._scripts[i].actions.append(action[i].copy())
             self._scripts[i].digests.append(_digest(obs))
@@ -112,6 +114,7 @@ class Collector:
                     self._abandon(i)
             for i, outcome in self._envs.play({i: script.actions[step] for i, script in wanted.items()}).items():
                 self._obs[i], self._recorder.episodes[i].steps = outcome.obs, outcome.episode_steps
+                self.previews[i] = outcome.preview
                 self._scripts[i].digests.append(-1 if outcome.terminated or outcome.truncated else _digest(outcome.obs))
                 totals[i] += outcome.reward
             step += 1
@@ -127,6 +130,6 @@ class Collector:
         return derive_seed(self._seed, "episode", i, self._recorder.episodes[i].number)
 
     def _reset(self, scripts: dict[int, _Script]) -> None:
-        for i, obs in self._envs.begin({i: script.seed for i, script in sorted(scripts.items())}).items():
-            self._obs[i], scripts[i].digests = obs, [_digest(obs)]
+        for i, (obs, preview) in self._envs.begin({i: script.seed for i, script in sorted(scripts.items())}).items():
+            self._obs[i], self.previews[i], scripts[i].digests = obs, preview, [_digest(obs)]
         self._scripts |= scripts

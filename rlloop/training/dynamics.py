@@ -1,4 +1,4 @@
-"""Fits the ensemble to real steps."""
+"""Fits the ensemble to real steps by maximum likelihood, each member on its own batches."""
 
 import math
 
@@ -31,7 +31,7 @@ class DynamicsLearner:
         self._batch_size, self._learning_rate = batch_size, learning_rate
         self._chunk = experience.chunk
         self._optimiser = backend.optimiser(model.net, weight_decay)
-        self._kernel = backend.steps("dynamics")
+        self.kernel = backend.steps(dynamics_loss)
         self.step = backend.compile(self._step, [model.net.params, *self.tensors().values()])
 
     def tensors(self) -> dict[str, Tensor]:
@@ -84,10 +84,8 @@ class DynamicsLearner:
             if end_rows:
                 rows[..., :end_rows] = ends.draw((len(some), members, end_rows), rng)
             tables = self._table(source.rows(rows.flatten())).unflatten(0, rows.shape).mT.contiguous()
-            if self._kernel:
-                total += self._kernel(
-                    self._optimiser, tables, some, self._spikes.loss_weights if self._spikes else None
-                )
+            if self.kernel:
+                total += self.kernel(self._optimiser, tables, some, self._spikes.loss_weights if self._spikes else None)
             else:
                 total += sum(self.step(table, rate)[0].clone() for table, rate in zip(tables, some, strict=True))
         return {"model/loss": float(total) / steps + 0.5 * math.log(2 * math.pi)}

@@ -29,7 +29,7 @@ class Codes:
         self._first = 0  # the serial number of the table's first row
 
     def __call__(self, rows: Tensor) -> Tensor:
-        """Filed observations[*,*] -> their sights."""
+        """Filed observations[*,*] -> the same, encoded."""
         serials = self._frames.serials(rows[..., -1])
         if serials.numel() and int(serials.max()) >= self._done:
             self.catch_up()

@@ -35,11 +35,10 @@ class Played:
         """[T+1,Z]: what the model made of each observation, when it came."""
         model, last, states = agent.model, agent.start(1), []
         obs = model.encode(torch.from_numpy(np.array(self.observations)).to(agent.device))
-        if not last.carry.numel():
-            return model.recall(obs, None)
+        if not (carry := model.initial(1)).numel():
+            return model.from_past(obs, None)
         previous = torch.tensor(np.array([*last.action, *self.actions], np.float32), device=agent.device)
         columns = (x[:, None] for x in (obs, previous, torch.arange(len(obs), device=agent.device) == 0))
-        carry = last.carry
         for seen in zip(*columns, strict=True):
             carry, z = model.observe(carry, *seen)
             states.append(z)
@@ -72,15 +71,15 @@ def play(
 def summarise(agent: Agent, played: list[Played]) -> Metrics:
     ended = [episode.ended for episode in played]
     metrics = episode_metrics("eval", ended) | {"eval/return_std": np.std([episode.reward for episode in ended])}
-    goal = agent.imagination.goal
+    problem = agent.problem
     if agent.value is not None:
         values = agent.value(torch.stack([episode.states(agent)[[0, -1]] for episode in played])).cpu().numpy()
         realised = []
         for episode, last in zip(played, values[:, 1], strict=True):
             rewards = np.array([*episode.rewards, 0.0 if episode.terminated else last])
             if episode.terminated:
-                rewards[-2] = float(goal.at_ends(torch.tensor(rewards[-2], device=agent.device)))
-            realised.append(rewards @ goal.discount ** np.arange(len(rewards)))
+                rewards[-2] = float(problem.at_ends(torch.tensor(rewards[-2], device=agent.device)))
+            realised.append(rewards @ problem.discount ** np.arange(len(rewards)))
         metrics |= {"value/predicted_return": values[:, 0].mean(), "value/realised_return": np.mean(realised)}
     return {name: float(number) for name, number in metrics.items()}
 
@@ -100,7 +99,7 @@ def _play_together(
     while going.any():
         obs, count = np.stack([episode.observations[-1] for episode in played]), max(len(e.actions) for e in played)
         seed = derive_seed(first_seed, "evaluate", count)
-        now = Situation(obs, np.full(len(envs), count == 0), decision)
+        now = Situation(obs, np.full(len(envs), count == 0), decision, agent.preview([env.preview for env in envs]))
         decision = agent.act_where(going, now, seed, optimism, strict=False)
         for i in going.nonzero()[0]:
             env, episode = envs[i], played[i]

@@ -1,4 +1,4 @@
-"""From a sampler's steps to what learners take: the model's states and the planner's points, on the model's device."""
+"""From a sampler's steps to what learners take: the model's states and normalised actions, on the model's device."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -37,7 +37,9 @@ class Experience:
         if past is not None:
             past = past.flatten(0, -3)
             later = torch.cat([torch.cat([obs, steps.actions.flatten(0, -2)], 1)[:, None], past[:, :-1]], 1)
-        z, next_z = (self.model.recall(*x).unflatten(0, steps.states.shape[:-1]) for x in ((obs, past), (after, later)))
+        z, next_z = (
+            self.model.from_past(*x).unflatten(0, steps.states.shape[:-1]) for x in ((obs, past), (after, later))
+        )
         return steps._replace(states=z, actions=self.actions.encode(steps.actions), next_states=next_z, past=None)
 
     def windows(

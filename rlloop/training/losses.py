@@ -53,9 +53,9 @@ def actor_loss(
 ) -> tuple[Tensor, Tensor]:
     """chosen[1,A,M] at states[Z,M], where the planner took taken[A,M]. The figure is minus the critics' mean.
 
-    Each column is drawn to the bound that the critics' gradient points at, as strongly as the gradient is steep. So a step
-    shrinks with the room left, and reverses beyond the bound (Hausknecht and Stone, 2016). Against the gradient's mean
-    size, `cloning_weight` weighs a pull towards the actions taken, and `action_penalty` one towards the middle of the range.
+    This is the deterministic policy gradient, inverted near the bounds (Hausknecht and Stone, 2016): each column is
+    drawn to the bound that the gradient points at. The cloning term and the penalty on the action's size are weighed
+    against the gradient's mean size, much as in TD3+BC (Fujimoto and Gu, 2021).
     """
     action = chosen[0].detach().clamp(-1, 1).requires_grad_()
     values = critics(torch.cat([states, action]))

@@ -1,9 +1,11 @@
-"""Single imagined steps for the critics: from real states, the actor's action with a random nudge."""
+"""Value expansion by one imagined step from a real state, as in MBPO (Janner et al., 2019), with a noisy action."""
 
 import torch
 from torch import Generator, Tensor
 
-from rlloop.protocols import Imagines, Later, Objective
+from rlloop.agent.imagination import Imagination
+from rlloop.agent.objective import ExpectedReturn
+from rlloop.protocols import Later
 from rlloop.support.machine import readable
 from rlloop.training.returns import mixed
 
@@ -15,18 +17,23 @@ class OneStepExpansion:
     learns from. The model can show any other, and one step from a real state is what it predicts best."""
 
     def __init__(
-        self, imagination: Imagines, objective: Objective, share: float, size: float, can_end: Tensor | None = None
+        self,
+        imagination: Imagination,
+        objective: ExpectedReturn,
+        share: float,
+        size: float,
+        can_end: Tensor | None = None,
     ) -> None:
-        """`share` is the imagined rows' part of the critics' loss, and `size` a nudge's deviation.
+        """`share` is the imagined rows' part of the critics' loss, and `size` the noise's deviation.
 
-        Give the model's can_end[1] if the actor is unrestrained. It would then find the actions for which the model
-        misses an end, so the nudges stop with the first real one.
+        Give the model's can_end[1] if the actor has no action penalty. It would then find the actions for which the model
+        misses an end, so the expansion stops with the first real one.
         """
         self._imagination, self._objective, self._share, self._size = imagination, objective, share, size
         self._can_end = can_end
 
     def window(self, wanted: int) -> int:
-        """Beside long real returns, single steps make untried actions look best, and a free actor runs after them."""
+        """Of real returns. If long, the critics put the gap to imagined ones down to the action."""
         return wanted if self._can_end is None or self._can_end else min(wanted, _WINDOW)
 
     def join(self, real: list[Tensor], later: Later, rng: Generator, optimism: float) -> tuple[list[Tensor], Tensor]:

@@ -20,7 +20,7 @@ def window_targets(rewards: Tensor, next_values: Tensor, dones: Tensor, mask: Te
 
 
 def mixed(real: list[Tensor], imagined: list[Tensor], share: float | Tensor) -> tuple[list[Tensor], Tensor]:
-    """Each is z[G,*,Z], normalised[G,*,A], targets[G,*,1] -> both, and weights[G,*,1] that give the imagined `share`."""
+    """Each is z[G,*,Z], actions[G,*,A], targets[G,*,1] -> both, and weights[G,*,1] that give the imagined `share`."""
     targets, (z, normalised, returns) = real[2], imagined
     finite = returns.isfinite()  # any other return teaches nothing
     imagined = [z, normalised.nan_to_num(), returns.where(finite, targets.mean())]

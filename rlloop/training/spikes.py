@@ -20,7 +20,7 @@ class Spikes:
         self.loss_weights = model.can_end.new_ones(model.heads.outputs, 1)  # of each model output's gradient
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"loudness": self.loss_weights} | nest(jumps=self._jumps.tensors())
+        return {"loss_weights": self.loss_weights} | nest(jumps=self._jumps.tensors())
 
     def downweight(self, changes: Tensor) -> None:
         """Take in changes[M,Z]. Call it after each update of the model's normalisers, which undoes it."""

@@ -78,7 +78,7 @@ class Trainer:
     recorder: Recorder
     learning: Learning
     log: Callable[[int, Metrics], None]
-    reconsider: Callable[[], None]  # called before each round of learning; it may replace `pupil`
+    reconsider: Callable[[], None]  # called before each round of learning; it may replace `learning`
     review: Callable[[], None]  # and after it
     capacity: int
     quitting: QuittingWatch | None = None

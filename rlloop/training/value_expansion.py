@@ -1,15 +1,16 @@
-"""Imagined steps for the critics: from each start, the actor's rollout and a few that are pushed at random."""
+"""Model-based value expansion (Feinberg et al., 2018), along the actor's rollout and a few perturbed ones."""
 
 import math
 
 import torch
 from torch import Generator, Tensor
 
-from rlloop.agent.actor_critic import ActorCritic, DiscreteActorCritic, pushes
-from rlloop.protocols import Imagines, Objective
+from rlloop.agent.actor_critic import ActorCritic, DiscreteActorCritic, perturbations
+from rlloop.agent.imagination import Imagination
+from rlloop.agent.objective import ExpectedReturn
 from rlloop.training.returns import mixed
 
-_FADE = 0.7  # of a push, at each imagined step
+_FADE = 0.7  # of a perturbation, at each imagined step
 _FAR = 10  # standard deviations from the data, past which an imagined state is not trained on
 _KEPT = 1024  # ends of earlier rollouts
 
@@ -18,8 +19,8 @@ class ValueExpansion:
     def __init__(
         self,
         value: ActorCritic,
-        imagination: Imagines,
-        objective: Objective,
+        imagination: Imagination,
+        objective: ExpectedReturn,
         share: float,
         horizon: int,
         candidates: int,
@@ -36,7 +37,7 @@ class ValueExpansion:
         return {"onward": self._onward, "usable": self._usable}
 
     def join(self, real: list[Tensor], rng: Generator, optimism: float) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-        """Real z[G,B,Z], normalised[G,B,A], targets[G,B,1] -> those with imagined rows, weights, and the best trials."""
+        """Real z[G,B,Z], actions[G,B,A], targets[G,B,1] -> those with imagined rows, weights, and the best actions."""
         z = real[0]
         count, batch = z.shape[:2]
         summit, top = self._value.summit, self._value(z[0]).topk(1 + batch // 20).values.mean()
@@ -57,8 +58,8 @@ class ValueExpansion:
 
     def _try(self, z: Tensor, kept: int, rng: Generator, optimism: float) -> tuple[Tensor, Tensor]:
         """z[S,Z] -> first actions[S,K,A] and returns[S,K]. The last `kept` ends are next time's starts."""
-        push = pushes((len(z), self._pairs, 1, self._value.actor.sizes[-1]), rng, z.device)
-        offsets = torch.cat([torch.zeros_like(push[:, :1]), push, -push], 1) * self._fade
+        perturbation = perturbations((len(z), self._pairs, 1, self._value.actor.sizes[-1]), rng, z.device)
+        offsets = torch.cat([torch.zeros_like(perturbation[:, :1]), perturbation, -perturbation], 1) * self._fade
         paths = self._imagination.unroll(z, offsets, rng, follow_actor=True)
         returns = self._objective.returns(paths, optimism).nan_to_num(-math.inf, -math.inf, -math.inf)
 

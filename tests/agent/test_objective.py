@@ -6,7 +6,9 @@ from helpers import make_parts, scramble
 
 import rlloop
 from rlloop.agent.objective import ExpectedReturn
-from rlloop.problem.problem import Goal
+from rlloop.data.roles import Roles
+from rlloop.problem.costs import Transition
+from rlloop.problem.problem import Problem
 from rlloop.protocols import Steps, Trajectories
 
 
@@ -80,15 +82,18 @@ def paths_of(rewards, end_rewards, ends):
     ids=["an unsafe region", "the goal itself", "the goal pays once"],
 )
 def test_the_goals_bonus_is_paid_only_at_the_goal(learned_ends, edge, expected):
-    goal = Goal(1.0, -7, termination=lambda obs, action, after: after[:, 0] >= edge)
+    problem = Problem(Roles(1), terminal_reward=-7, termination=lambda obs, action, after: after[:, 0] >= edge)
     paths = paths_of([-1] * 3, [100] * 3, learned_ends)
-    assert ExpectedReturn(goal)(goal.imagined(paths, paths.states, paths.actions)) == expected
+    step = Transition(paths.states[:-1], paths.actions, paths.states[1:], paths.actions)
+    assert ExpectedReturn(problem)(problem.imagined(paths, step)) == expected
 
 
 def test_a_logged_end_with_no_next_observation_stays_an_end():
     obs, flags = torch.zeros(2, 1), torch.ones(2, 1)
     steps = Steps(obs, obs, flags, obs, flags, torch.tensor([[False], [True]]), flags > 0)
-    real = Goal(0.9, -5, termination=lambda obs, action, after: after[:, 0] > 1).real(steps)
+    real = Problem(
+        Roles(1), discount=0.9, terminal_reward=-5, termination=lambda obs, action, after: after[:, 0] > 1
+    ).real(steps)
     assert real.dones.flatten().tolist() == [1, 0] and real.rewards.flatten().tolist() == [-4, 1]
 
 

@@ -68,13 +68,13 @@ def test_a_loss_with_no_twin_trains_by_autograd(backend, loss):
 def test_the_optimiser_is_adamw_under_gradients_that_change(backend):
     optimiser = problem(backend, losses.critic_loss, 2)[0]
     theirs = optimiser.net.params.clone().requires_grad_()
-    optimiser = torch.optim.AdamW([theirs], lr=0.01, betas=(0.9, 0.99), eps=1e-10, weight_decay=0.1)
+    adamw = torch.optim.AdamW([theirs], lr=0.01, betas=(0.9, 0.99), eps=1e-10, weight_decay=0.1)
     for step in range(150):
         theirs.grad = optimiser.grad.normal_(0.3, 10 ** (step // 30 - 2)).clone()
         optimiser.descend(torch.tensor(0.01))
-        optimiser.step()
+        adamw.step()
     torch.testing.assert_close(optimiser.net.params, theirs.detach(), rtol=1e-4, atol=1e-4)
-    state = optimiser.state[theirs]
+    state = adamw.state[theirs]
     torch.testing.assert_close(
         optimiser.moments, torch.stack([state["exp_avg"], state["exp_avg_sq"]]), rtol=1e-4, atol=1e-4
     )

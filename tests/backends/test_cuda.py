@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import ACTIONS, POINT, call, make_parts, refusal, scramble, settings, training_state
+from helpers import ACTIONS, POINT, call, make_backend, make_parts, refusal, scramble, settings, training_state
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -19,8 +19,8 @@ from rlloop.backends.capture import Captured
 from rlloop.backends.cuda import Graphed
 from rlloop.backends.trimmed_rollout import TrimmedRollout
 from rlloop.build import backends
-from rlloop.build.agent import build_learners
 from rlloop.build.resources import device_of
+from rlloop.build.training import build_learners
 from rlloop.config.recipes import Sizes
 from rlloop.envs.pictures import pictured
 from rlloop.models.mlp import product
@@ -39,7 +39,7 @@ def backend_of(run):
 
 @pytest.fixture
 def captured_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(backends, "accelerators", lambda config: [Graphed(CPU, config.backend == "fused")])
+    monkeypatch.setattr(backends, "backends", lambda config: [Graphed(CPU, config.backend == "fused")])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -78,7 +78,7 @@ def test_the_captured_path_passes_its_check(planner, space, kind, device):
 )
 def test_static_buffers_train_exactly_as_the_uncaptured_path(choice, monkeypatch):
     for backend in ("cuda_graph", "cuda_trimmed"):
-        monkeypatch.setattr(backends, "accelerators", lambda config, backend=backend: [backend(backend, CPU)])
+        monkeypatch.setattr(backends, "backends", lambda config, backend=backend: [make_backend(backend, CPU)])
         call(train, *POINT, *choice.split(), "eval.episodes=1", "eval.every=30", f"hydra.run.dir={backend}")
         assert backend_of(backend) == backend
     assert training_state("cuda_graph") == training_state("cuda_trimmed")

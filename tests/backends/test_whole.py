@@ -11,7 +11,7 @@ from test_rollouts import ACTION_SPACES
 from rlloop import ReplayBuffer
 from rlloop.agent.agent import Situation
 from rlloop.backends import fused_search
-from rlloop.build.agent import build_learners
+from rlloop.build.training import build_learners
 from rlloop.data.sampler import Uniform
 
 VARIANTS = [
@@ -31,7 +31,7 @@ def test_the_fused_search_equals_the_reference(seed, monkeypatch):
     tied = noting_ties(monkeypatch)
     overrides, space, batch = VARIANTS[seed % 7].split(), ACTION_SPACES[seed % 4], 1 + seed % 3
     fast, plain = (scramble(make_parts(*overrides, backend=name, action_space=space)) for name in ("fused", "torch"))
-    assert fast.agent.search._kernel is not None
+    assert fast.agent.search.kernel is not None
     for parts in (fast, plain):
         parts.model.can_end.fill_(seed % 5 > 0)
         parts.model.targets.mean[parts.model.heads.reward :] = torch.tensor([-0.3, -1.2])  # some ends are penalties
@@ -98,7 +98,7 @@ def test_whole_steps_equal_the_reference(space, kind):
         )
         buffer.add(obs[:-1], parts.actions.decode(actions), rewards, obs[1:], ends < 0.1)
         learners, generator = build_learners(parts), torch.Generator().manual_seed(0)
-        assert all((learner._kernel is None) == (backend == "torch") for learner in learners)
+        assert all((learner.kernel is None) == (backend == "torch") for learner in learners)
         learners[0].observe(Uniform(buffer))
         if learners[0]._spikes:
             learners[0]._spikes.loss_weights[[0, 6]] = 0.03

@@ -19,13 +19,15 @@ from rlloop.agent.imagination import Imagination
 from rlloop.agent.objective import ExpectedReturn
 from rlloop.agent.rollout import ReferenceRollout
 from rlloop.agent.search import Search
-from rlloop.build import values
+from rlloop.build import training
 from rlloop.build.agent import Reference
+from rlloop.data.roles import Roles
 from rlloop.data.sampler import Uniform
 from rlloop.envs.actions import make_actions
 from rlloop.planners import CEM
-from rlloop.problem.problem import Goal
-from rlloop.protocols import Prediction
+from rlloop.problem.costs import UserReward
+from rlloop.problem.problem import Problem
+from rlloop.protocols import Model, Prediction
 from rlloop.run import folder, logs
 from rlloop.training.experience import Experience
 
@@ -47,13 +49,10 @@ for kind in ("state", "action"):
     assert result.stdout.count('"backend": "torch"') == 2
 
 
-class Delayed:
+class Delayed(Model):
     """x' = x + the action before last. Its state is ten times x, and then the action on its way."""
 
     members, history = 1, 2
-
-    def encode(self, obs):
-        return obs
 
     def initial(self, batch):
         return torch.zeros(batch, 1)
@@ -62,7 +61,7 @@ class Delayed:
         count = torch.where(first[:, None], 0, carry) + 1
         return count, torch.cat([10 * obs, torch.where(first[:, None], 0, previous_action)], 1)
 
-    def recall(self, obs, past):
+    def from_past(self, obs, past):
         return torch.cat([10 * obs, past[:, 0, 1:].nan_to_num()], 1)
 
     def step(self, z, action, noise):
@@ -74,13 +73,13 @@ class Delayed:
 
 def test_a_model_with_memory_and_a_state_of_its_own():
     model, actions = Delayed(), make_actions(spaces.Box(-1, 1, (1,)), torch.device("cpu"))
-    goal, rollout = (
-        Goal(1.0, reward=lambda obs, action, after: -(after[:, 0] - 2.5).abs()),
+    problem, rollout = (
+        Problem(Roles(1), (UserReward(lambda obs, action, after: -(after[:, 0] - 2.5).abs()),), learned_reward=False),
         ReferenceRollout(model, actions),
     )
     planner = CEM(action_dim=1, horizon=4, population=128, iterations=5)
     agent = Agent(
-        Search(Imagination(model, actions, goal, rollout, rollout), ExpectedReturn(goal), None, planner, 4), Reference()
+        Search(Imagination(model, actions, problem, rollout, rollout), ExpectedReturn(problem), planner, 4), Reference()
     )
     explorer, x, coming, seen = Explorer(agent, 1, 0, Exploration()), 0.0, 0.0, []
     for step in range(12):
@@ -92,7 +91,7 @@ def test_a_model_with_memory_and_a_state_of_its_own():
 
     buffer = ReplayBuffer(1, 1, 1)
     buffer.add([1], [0.5], 0, [2], False)
-    ((windows, _),) = Experience(model, actions, goal.real).windows(
+    ((windows, _),) = Experience(model, actions, problem.real).windows(
         Uniform(buffer, history=2), torch.ones(1), 1, 1, torch.Generator()
     )
     assert [x.flatten().tolist() for x in (windows.states, windows.next_states, windows.rewards)] == [
@@ -102,11 +101,11 @@ def test_a_model_with_memory_and_a_state_of_its_own():
     ]
 
 
-def test_a_new_kind_of_value_with_a_new_loss_needs_one_entry_in_the_assembly(monkeypatch):
+def test_another_learner_of_the_value_saves_and_resumes(monkeypatch):
     class Cloning:
-        def __init__(self, value, experience, parts):
-            self.value, self.experience = value, experience
-            self.optimiser = parts.backend.optimiser(value.actor, 0.0)
+        def __init__(self, parts, experience):
+            self.value, self.experience = parts.value, experience
+            self.optimiser = parts.backend.optimiser(parts.value.actor, 0.0)
             self.tensors = self.optimiser.tensors
 
         def update(self, source, rng, steps, optimism=0.0):
@@ -118,9 +117,9 @@ def test_a_new_kind_of_value_with_a_new_loss_needs_one_entry_in_the_assembly(mon
                 figure = self.optimiser.step(loss, inputs, real.actions[:, 0].T, rate=rates[0])
             return {"value/cloning": float(figure)}
 
-    monkeypatch.setitem(values.KINDS, "cloned", values.Kind(Cloning))
-    call(train, *POINT, "value.kind=cloned", "hydra.run.dir=whole")
-    call(train, *POINT, "value.kind=cloned", "steps=30", "hydra.run.dir=parts")
+    monkeypatch.setattr(training, "_value_learner", Cloning)
+    call(train, *POINT, "hydra.run.dir=whole")
+    call(train, *POINT, "steps=30", "hydra.run.dir=parts")
     call(train, "resume=parts", "steps=60")
     assert training_state("whole") == training_state("parts") and logs.read(Path("whole"))[-1]["value/cloning"] > 0
 
@@ -146,13 +145,15 @@ def test_swapping_the_planner_changes_nothing_else(conf):
 @pytest.mark.parametrize(
     ("overrides", "whole"),
     [
-        (["planner._target_=toys.Constant", "+planner.level=0.25"], True),
-        (["--config-dir", "conf", "planner=mine"], True),
+        (["planner._target_=toys.Constant", "+planner.level=0.25"], False),
+        (["--config-dir", "conf", "planner=mine"], False),
         (["--config-dir=conf", "planner=mine", ACTIONS], False),
-        (["planner._target_=toys.Offsets", "+planner.level=0.25"], False),
+        (["--config-dir=conf", "planner=mine", "limits.move=2"], True),
     ],
 )
-def test_who_gets_whole_actions_in_training_and_on_a_trained_run(overrides, whole, conf):
+def test_any_planner_gets_offsets_unless_actions_are_constrained_in_training_and_on_a_trained_run(
+    overrides, whole, conf
+):
     trained = rlloop.learn(None, [*HOPPER, *overrides])
     swapped = rlloop.load(rlloop.learn(None, HOPPER).run_dir, overrides=overrides)
     for controller in (trained, swapped, rlloop.load(trained.run_dir, trust=True)):
@@ -212,7 +213,7 @@ def test_a_users_function_may_work_in_place():
         return next_obs.zero_()[:, 0] + obs.zero_()[:, 0]
 
     parts = make_parts("reward=toys.near_corner")
-    parts.agent.imagination.goal.reward.function = reward
+    parts.agent.imagination.problem.costs[0].function.function = reward
     assert (parts.agent.imagination.unroll(torch.ones(1, 3), torch.zeros(1, 1, 2, 2), None).states == 1).all()
 
 

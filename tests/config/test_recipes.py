@@ -12,13 +12,13 @@ import yaml
 from gymnasium import spaces
 from gymnasium.wrappers import TransformReward
 from helpers import ACTIONS, POINT, TINY, call, first_decision, make_parts, refusal, settings, training_state
+from rlloop.build.values import KINDS
 
 import rlloop
 from rlloop import ReplayBuffer, train
 from rlloop.agent.agent import Situation
 from rlloop.agent.explorer import Exploration, Explorer, Phase
-from rlloop.build.agent import build_learners
-from rlloop.build.values import KINDS
+from rlloop.build.training import build_learners
 from rlloop.config.composition import compose
 from rlloop.config.recipes import Sizes
 from rlloop.config.schema import parse_config
@@ -70,14 +70,9 @@ def test_a_users_setting_wins_even_where_it_equals_the_plain_default():
     assert settings(LEGS, "planner.horizon=20").planner.horizon == 20
 
 
-def test_a_reference_gets_the_value_that_is_used():
-    config = settings(LEGS, "env.action_repeat=2", "+env.kwargs.gamma=${discount}", "value.horizon=${planner.horizon}")
-    assert config.env.kwargs["gamma"] == config.discount and config.value.horizon == config.planner.horizon
-    assert compose(["env=gym", "hydra.run.dir=h${planner.horizon}"])[1] == Path("h20").absolute()
-
-
-def test_the_old_share_of_real_returns_still_acts():
-    assert settings(Sizes(3, 1), "value.real_weight=0.25").value.imagined == 0.75
+def test_a_reference_needs_a_key_that_has_its_value():
+    assert settings(LEGS, "discount=0.9", "+env.kwargs.gamma=${discount}").env.kwargs["gamma"] == 0.9
+    assert "give discount a value" in refusal(*POINT, "+env.kwargs.gamma=${discount}")
 
 
 @pytest.mark.parametrize(
@@ -110,7 +105,6 @@ def test_the_same_command_continues_a_run_with_the_keys_of_format_1():
     contents = torch.load("run/checkpoint.pt")
     for section, key in (("value", "kind"), ("model", "taper"), ("explore", "noise")):
         del contents["config"][section][key]
-    del contents["config"]["planner"]["force_offsets"]
     torch.save(contents, "run/checkpoint.pt")
     Path("run/config.yaml").write_text(yaml.safe_dump(contents["config"], sort_keys=False))
     call(train, *command, "steps=40")

@@ -31,6 +31,13 @@ CASES = {
     "no search": (f"{ACTIONS} planner.horizon=0", CHOICES),
     "whole numbers": ("model.history=3 model.linear=false planner.population=5", spaces.Box(-3, 4, (2,), np.int32)),
     "plant": (f"{PLANT} limits.high=[1] limits.low=[null,null,-9] limits.move=0.5 move_cost=0.05", BOX),
+    "solver": (
+        f"{PLANT} signals.bands=0.1 limits.high=[1,null,2] limits.priority=[1,0] limits.move=2 move_cost=0.05",
+        BOX,
+    ),
+    "prices": (f"{PLANT.replace('disturbances', 'prices')} signals.weights=3 limits.low=[-1]", BOX),
+    "levels": ("env.action_levels=[null,[-3,0,1]] limits.dwell=2 limits.move=3", BOX),
+    "beam": (f"{PLANT} signals.weights=2 env.action_levels=[[0,2,5],null] limits.dwell=2 move_cost=0.01", BOX),
     "angles": (f"{PLANT} signals.periods={{0:4,1:4}}", BOX),
     "plant with a value": (f"{PLANT} value=learned model.sample_noise=true discount=0.9", CHOICES),
 }
@@ -41,6 +48,7 @@ def portable_of(case, offline=False):
     parts = scramble(make_parts(*overrides.split(), action_space=space))
     parts.model.targets.mean[parts.model.heads.reward :] = torch.tensor([-0.3, -1.2])
     parts.model.net.layers[-1][1][:, parts.model.heads.end] = -0.6
+    parts.refresh()
     return Portable(rlloop.Controller(parts, offline=offline))
 
 
@@ -49,20 +57,25 @@ def in_c(folder, prefix="rlloop"):
     subprocess.run([*STRICT, "-O2", "-shared", "-fPIC", f"{folder}/controller.c", "-lm", "-o", library], check=True)
     loaded = ctypes.CDLL(str(library))
 
-    def act(obs, previous, state):
-        arrays = [np.array(x, np.float32) for x in (obs, previous, state, previous)]
-        status = getattr(loaded, f"{prefix}_act")(*(x.ctypes.data_as(ctypes.c_void_p) for x in arrays))
+    def act(obs, previous, state, *preview):
+        arrays = [np.array(x, np.float32) for x in (obs, *preview, previous, state, previous)]
+        status = getattr(loaded, f"{prefix}_act" + "_preview" * len(preview))(
+            *(x.ctypes.data_as(ctypes.c_void_p) for x in arrays)
+        )
         assert len(state) == getattr(loaded, f"{prefix}_state_size")()
         act.statuses.append(status)
-        return arrays[3], arrays[2]
+        return arrays[-1], arrays[-2]
 
     act.statuses = []
     return act
 
 
 def in_onnx(folder):
-    session, names = onnxruntime.InferenceSession(f"{folder}/controller.onnx"), ("obs", "previous_action", "state")
-    return lambda *arrays: session.run(None, {name: np.float32(x) for name, x in zip(names, arrays, strict=True)})
+    session, names = (
+        onnxruntime.InferenceSession(f"{folder}/controller.onnx"),
+        ("obs", "previous_action", "state", "preview"),
+    )
+    return lambda *arrays: session.run(None, {name: np.float32(x) for name, x in zip(names, arrays, strict=False)})
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -74,7 +87,7 @@ def test_the_c_runtime_repeats_the_reference_and_is_clean_under_the_sanitizers(c
     subprocess.run(["./a.out"], check=True)
     tied = noting_ties(monkeypatch)
     known, act = vectors.make_vectors(portable), in_c(".")
-    states = np.array([act(*row)[1] for row in zip(*known[:3], strict=True)])
+    states = np.array([act(*row)[1] for row in zip(*known[:3], known.preview, strict=True)])
     assert not any(act.statuses)
     clear = ~np.reshape(tied, (len(states), -1)).any(1) if tied else slice(None)
     np.testing.assert_allclose(states[clear], known.next_state[clear], atol=2e-3, rtol=1e-3)

@@ -106,4 +106,4 @@ def test_acting_and_learning_see_the_same_stacked_states(space):
         carry, z = model.observe(carry, obs[[t]], actions[[t - 1]], torch.tensor([t == 0]))
         seen.append(z)
     rows = next(Uniform(buffer, history=3).pieces(5))
-    torch.testing.assert_close(model.recall(rows.states, rows.past), torch.cat(seen))
+    torch.testing.assert_close(model.from_past(rows.states, rows.past), torch.cat(seen))

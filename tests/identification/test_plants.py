@@ -13,9 +13,10 @@ from helpers import ACTIONS, POINT, TINY, call, learn, refusal, stored, training
 
 import rlloop
 from rlloop import ReplayBuffer, train
+from rlloop.data.roles import Roles
 from rlloop.data.sampler import Uniform
 from rlloop.identification import arx
-from rlloop.models.plant import Layout
+from rlloop.models.history import Layout
 
 COLUMNS = ["signals.outputs=[Level $a_1$ (m)]", "signals.actions=[_valve]", "steps=0", "device=cpu"]
 
@@ -155,7 +156,7 @@ def test_the_network_is_trusted_where_the_plant_is_not_linear():
 def test_a_pole_just_outside_the_circle_is_pulled_in_and_a_truly_unstable_one_is_kept():
     for pole, expected in ((1.005, 0.9999), (1.1, 1.1), (0.9, 0.9)):
         inputs = torch.randn(200, 3) * torch.tensor([1, 0, 1])
-        fit = arx.solve(arx.products(inputs, (pole - 1) * inputs[:, :1] + inputs[:, 2:]), Layout(1, 1, 1))
+        fit = arx.solve(arx.products(inputs, (pole - 1) * inputs[:, :1] + inputs[:, 2:]), Layout(Roles(1), 1, 1))
         assert 1 + fit.coefficients[0, 0] == pytest.approx(expected, abs=1e-4)
 
 
@@ -191,7 +192,7 @@ def test_the_controllers_memory_is_the_past_that_it_was_shown(tmp_path):
     readings, actions = rng.uniform(-1, 1, (2, 6, 2))
     for i, obs in enumerate(readings):
         controller.act(obs, actions[i - 1] if i else None)
-    recalled = controller._agent.model.recall(
+    recalled = controller._agent.model.from_past(
         torch.tensor(readings[-1:]).float(), controller._reader.past((readings[:-1], actions[:-1]), 3)
     )
     torch.testing.assert_close(controller._last.carry[:, :-2], recalled[:, :-2])
@@ -243,7 +244,7 @@ def test_signals_may_be_keys_of_a_dict(tmp_path):
         return gym.wrappers.TransformObservation(toys.Point(), parts, space)
 
     controller = learn(make, tmp_path, "signals.setpoints=[target]", "signals.disturbances=[wind]", "steps=30")
-    assert controller._parts.model.layout[3:5] == ((2,), (3,))
+    assert controller._parts.agent.problem.signals[1:3] == ((2,), (3,))
 
 
 @pytest.mark.parametrize(

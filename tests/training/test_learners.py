@@ -5,7 +5,7 @@ from gymnasium import spaces
 from helpers import first_decision, make_parts
 
 from rlloop import ReplayBuffer
-from rlloop.build.agent import build_learners
+from rlloop.build.training import build_learners
 from rlloop.data.sampler import Uniform
 from rlloop.models.moments import Moments
 from rlloop.training.returns import window_targets

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from helpers import ACTIONS, make_parts
 
 from rlloop import ReplayBuffer
-from rlloop.build.agent import build_learners
+from rlloop.build.training import build_learners
 from rlloop.data.sampler import Uniform
 from rlloop.support.state import restore, snapshot
 

@@ -12,7 +12,7 @@ from helpers import ACTIONS, first_decision, learn, make_parts
 import rlloop
 from rlloop import ReplayBuffer
 from rlloop.agent.visit_counts import VisitCounts
-from rlloop.build.agent import build_learners, experience_of
+from rlloop.build.training import build_learners, experience_of
 from rlloop.data.sampler import Uniform
 from rlloop.run import logs
 from rlloop.training.idling import Idling

@@ -1,5 +1,6 @@
 """What single imagined steps teach the critics."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,7 @@ from gymnasium import spaces
 from helpers import ACTIONS, make_parts
 
 from rlloop import ReplayBuffer
-from rlloop.build.agent import build_learners
+from rlloop.build.training import build_learners
 from rlloop.data.sampler import Uniform
 from rlloop.training.one_step_expansion import OneStepExpansion
 
@@ -47,7 +48,7 @@ def test_an_end_stops_them_unless_the_prior_is_restrained(action_penalty, stops)
 @pytest.mark.parametrize("ended", [False, True])
 def test_a_target_is_the_steps_reward_and_then_the_given_value_unless_it_ends(ended):
     agent = make_parts(ACTIONS, "discount=0.9", f"reward={__name__}.best_at_a_half", **LINE).agent
-    agent.imagination.goal.termination = lambda obs, action, after: torch.full((len(obs),), ended)
+    agent.imagination.problem = replace(agent.problem, termination=lambda obs, *_: torch.full((len(obs),), ended))
     real = [torch.randn(3, 8, 1) for _ in range(3)]
     one_step = OneStepExpansion(agent.imagination, agent.objective, 0.25, 0.3)
     rows, weights = one_step.join(real, lambda z: torch.full(z.shape[:-1], 10.0), torch.Generator(), 0.0)

@@ -138,7 +138,7 @@ def cem(
 ) -> tuple[Array, Array, Array, Array]:
     """-> the last mean[B,D], the best candidate[B,D], its score[B] and the mean deviation[B], where D is H*A.
 
-    `start` is z[B,Z], plan[B,D] and known[B,K,D]. `luck` is the candidates' draws[B,I*N,D], what breaks their ties
+    `start` is z[B,Z], plan[B,D] and known[B,K,D]. `chance` is the candidates' draws[B,I*N,D], what breaks their ties
     [I,B,N,D], and the model's noise[I,H,E,B,P,Z]; the last two may be empty. `value` has no params if there is none.
     """
     (z, plan, known), (draws, ties, noise) = start, randomness

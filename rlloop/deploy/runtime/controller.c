@@ -1,7 +1,7 @@
 /* rlloop's decision in C99: remember, search with CEM on the learned model, act. weights.h has all sizes and numbers.
  *
  * A "tile" holds LANES candidates side by side, as x[row * LANES + lane], so that a compiler can vectorise the lanes.
- * A "point" is an action on the planner's scale, [-1, 1]; a choice among n takes n columns, and the largest wins.
+ * u is an action normalised to [-1, 1]; a choice among n takes n columns, and the largest wins.
  */
 #include <float.h>
 #include <limits.h>
@@ -38,6 +38,7 @@
 #define LENGTH (STEPS * COLUMNS) /* of a candidate */
 
 static float square(float x) { return x * x; }
+static float cube(float x) { return x * x * x; }
 
 static float clamp(float x, float low, float high) {
     x = x < low ? low : x;
@@ -162,10 +163,34 @@ static void encode(const float *action, float *u, int apart) {
     }
 }
 
-static void limit_move(float *action, const float *previous) {
+/* The level of action v that is nearest x, among those within `reach` of `held`. */
+static float level(int v, float x, float held, float reach) {
+    float best = x, least = INFINITY;
+    EACH(k, LEVELS && STEPPED[v] ? LEVELS : 0) {
+        float own = LEVEL_TABLE[v * LEVELS + k];
+        if (!(fabsf(own - held) > reach) && fabsf(own - x) < least) best = own, least = fabsf(own - x);
+    }
+    return best;
+}
+
+static float nearest_level(int v, float x) { return level(v, x, x, INFINITY); }
+
+/* The constraints on actions, after `previous` has stood for `ages`. */
+static void project(float *action, const float *previous, const float *ages) {
     EACH(v, ACTIONS * LIMITS_MOVE) {
         if (!isnan(previous[v])) action[v] = clamp(action[v], previous[v] - MOST[v], previous[v] + MOST[v]);
         action[v] = clamp(action[v], LOW[v], HIGH[v]);
+    }
+    EACH(v, LEVELS ? ACTIONS : 0)
+        action[v] = level(v, action[v], nearest_level(v, previous[v]), ages[v] >= DWELL[v] ? LEVEL_REACH[v] : 0);
+}
+
+/* `dwelling` is each action's last level, and then its age. */
+static void remember(const float *previous, float *dwelling) {
+    EACH(v, LEVELS ? ACTIONS : 0) {
+        float held = isnan(previous[v]) ? LARGEST : nearest_level(v, previous[v]), *age = dwelling + ACTIONS + v;
+        *age = *age <= 0 || held >= LARGEST ? LONG_AGO : held == dwelling[v] ? fminf(*age + 1, LONG_AGO) : 1;
+        dwelling[v] = held;
     }
 }
 
@@ -226,33 +251,42 @@ static float gate(int o, float raw, float reading, float expected, float last, f
     return believed ? reading : clamp(expected, fminf(last, BOUND(FAMILIAR, 0)), fmaxf(last, BOUND(FAMILIAR, 1)));
 }
 
-/* ---- The model. A state z is the observation, and then any earlier readings, earlier u and loads. ---- */
+/* ---- The model. A state z is the observation, then any earlier readings, actions and disturbance estimates. ---- */
 
 static void normalise(const float *z, float *x) {
     EACH(i, SIZE) LANE {
         float number = (AT(z, i) - MEAN[i]) * INVERSE[i];
-        AT(x, i) = !PLANT ? number : i < SIZE - OBSERVED ? clamp(number, -EDGE, EDGE) : 0;
+        AT(x, i) = !NOMINAL ? number : i < SIZE - OBSERVED ? clamp(number, -EDGE, EDGE) : 0;
     }
 }
 
 /* Moves a tile of states one step. `noise` is NULL or [PREDICTED]. heads[3] gets the reward, the end's, and the end. */
 static void step(int member, float *z, const float *u, const float *noise, float *heads) {
     float x[(SIZE + INPUTS) * LANES], seen[(SEEN + INPUTS) * LANES], y[(2 * PREDICTED + 3) * LANES];
-    float change[PREDICTED * LANES];
+    float change[PREDICTED * LANES], trust[LANES];
     normalise(z, x);
-    EACH(o, PREDICTED) LANE AT(change, o) = PLANT ? DRIFT[o] + AT(z, SIZE - OBSERVED + o) : 0;
-    EACH(o, PREDICTED * PLANT) EACH(i, SIZE + INPUTS) {
+    EACH(o, PREDICTED) LANE AT(change, o) = NOMINAL ? DRIFT[o] + AT(z, SIZE - OBSERVED + o) : 0;
+    EACH(l, LANES * PHYSICS) {
+        float obs[OBSERVED], action[ACTIONS], next[OBSERVED];
+        EACH(o, OBSERVED) obs[o] = next[o] = AT(z, o);
+        decode(u + l, LANES, action);
+        physics(obs, action, next);
+        EACH(o, OBSERVED) AT(change, o) += (isfinite(next[o] - obs[o]) ? next[o] - obs[o] : 0) - DRIFT[o];
+    }
+    EACH(o, PREDICTED * NOMINAL * !PHYSICS) EACH(i, SIZE + INPUTS) {
         const float *input = i < SIZE ? z + i * LANES : u + (i - SIZE) * LANES;
         LANE AT(change, o) = FMA(input[l] - LINEAR_CENTRE[i], COEFFICIENTS[i * OBSERVED + o], AT(change, o));
     }
     EACH(view, VIEWS) { /* a plant's rewards may see the set-points, which its dynamics do not */
-        float *inputs = PLANT ? seen : x;
-        EACH(i, SEEN * PLANT) LANE AT(seen, i) = 0;
-        EACH(i, SIZE * PLANT) LANE AT(seen, SPANS[i]) += AT(x, i) * SPAN_WEIGHTS[view * SIZE + i];
+        float *inputs = NOMINAL ? seen : x;
+        EACH(i, SEEN * NOMINAL) LANE AT(seen, i) = 0;
+        EACH(i, SIZE * NOMINAL) LANE AT(seen, SPANS[i]) += AT(x, i) * SPAN_WEIGHTS[view * SIZE + i];
         memcpy(inputs + SEEN * LANES, u, sizeof(float) * INPUTS * LANES);
         network(&MODEL, member, PREDICTED + 3 + (noise ? PREDICTED : 0), inputs, y);
+        LANE trust[l] = TRUST;
+        EACH(i, SEEN * PHYSICS) LANE trust[l] = fminf(trust[l], TRUST * fmaxf(2 * (EDGE - fabsf(AT(seen, i))), 0));
         EACH(o, view ? 0 : PREDICTED) {
-            LANE AT(change, o) += TRUST * FMA(AT(y, o), TARGET_STD[o], TARGET_MEAN[o]);
+            LANE AT(change, o) += trust[l] * FMA(AT(y, o), TARGET_STD[o], TARGET_MEAN[o]);
             if (noise) LANE {
                 float log_std = LOG_STD_LOW + LOG_STD_SPAN / (1 + exponential(-AT(y, PREDICTED + 3 + o)));
                 AT(change, o) += exponential(log_std) * TARGET_STD[o] * noise[o];
@@ -262,13 +296,13 @@ static void step(int member, float *z, const float *u, const float *noise, float
     for (int o = PREDICTED; o < PREDICTED + 2; o++)
         LANE AT(heads, o - PREDICTED) = VIEWS ? FMA(AT(y, o), TARGET_STD[o], TARGET_MEAN[o]) : 0;
     LANE AT(heads, 2) = CAN_END && AT(y, PREDICTED + 2) > 0;
-    if (PLANT && HISTORY > 1) {
+    if (NOMINAL && HISTORY > 1) {
         float *earlier = z + HISTORY * OBSERVED * LANES;
         memmove(z + OBSERVED * LANES, z, sizeof(float) * (HISTORY - 1) * OBSERVED * LANES);
         for (int i = (HISTORY - 1) * INPUTS - 1; i >= 0; i--)
             LANE AT(earlier, i) = i < INPUTS ? AT(u, i) : AT(earlier, i - INPUTS);
     }
-    EACH(o, PREDICTED) LANE AT(z, o) += PLANT ? MOVING[o] * AT(change, o) : AT(change, o);
+    EACH(o, PREDICTED) LANE AT(z, o) += NOMINAL ? MOVING[o] * AT(change, o) : AT(change, o);
 }
 
 static void fill(float *tile, const float *row, int count) { EACH(i, count) LANE AT(tile, i) = row[i]; }
@@ -277,20 +311,20 @@ static void fill(float *tile, const float *row, int count) { EACH(i, count) LANE
 static void rest(const float *obs, const float *previous, float *z) {
     float u[INPUTS], change[OBSERVED];
     EACH(i, SIZE) z[i] = i < HISTORY * OBSERVED ? obs[i % OBSERVED] : 0;
-    EACH(a, INPUTS * PLANT) u[a] = LINEAR_CENTRE[SIZE + a];
-    EACH(o, OBSERVED * PLANT) {
+    EACH(a, INPUTS * NOMINAL) u[a] = LINEAR_CENTRE[SIZE + a];
+    EACH(o, OBSERVED * NOMINAL) {
         change[o] = DRIFT[o];
         EACH(i, SIZE - OBSERVED) {
             float input = i < HISTORY * OBSERVED ? z[i] : u[(i - HISTORY * OBSERVED) % INPUTS];
             change[o] += (input - LINEAR_CENTRE[i]) * COEFFICIENTS[i * OBSERVED + o];
         }
     }
-    EACH(a, INPUTS * PLANT) {
+    EACH(a, INPUTS * NOMINAL) {
         EACH(o, OBSERVED) u[a] -= change[o] * TO_REST[o * INPUTS + a];
         u[a] = clamp(u[a], -1, 1);
     }
     if (!isnan(previous[0])) encode(previous, u, 1);
-    EACH(i, (HISTORY - 1) * INPUTS * PLANT) z[HISTORY * OBSERVED + i] = u[i % INPUTS];
+    EACH(i, (HISTORY - 1) * INPUTS * NOMINAL) z[HISTORY * OBSERVED + i] = u[i % INPUTS];
 }
 
 /* Takes a reading into z, which holds the last state. `memory` is the gate's. */
@@ -298,28 +332,28 @@ static void observe(const float *obs, const float *previous, int first, float *z
     float u[INPUTS] = {0}, estimate[OBSERVED];
     EACH(o, OBSERVED) estimate[o] = obs[o] - turns(o, obs[o] - MIDDLE[o]);
     if (!first) encode(previous, u, 1);
-    if (PLANT && first) {
+    if (NOMINAL && first) {
         EACH(o, OBSERVED * GATED) open_gate(o, obs[o], memory);
         rest(estimate, previous, z);
-    } else if (PLANT) { /* one-step errors build up the estimate of an unmeasured load */
-        float tile[SIZE * LANES], u[INPUTS * LANES], heads[3 * LANES], expected[OBSERVED] = {0};
-        fill(u, u, INPUTS);
+    } else if (NOMINAL) { /* one-step errors build up the disturbance estimate */
+        float tile[SIZE * LANES], inputs[INPUTS * LANES], heads[3 * LANES], expected[OBSERVED] = {0};
+        fill(inputs, u, INPUTS);
         EACH(member, MEMBERS) {
             fill(tile, z, SIZE);
-            step(member, tile, u, NULL, heads);
+            step(member, tile, inputs, NULL, heads);
             EACH(o, OBSERVED) expected[o] += tile[o * LANES] / MEMBERS;
         }
         EACH(i, SIZE - OBSERVED) z[OBSERVED + i] = tile[(OBSERVED + i) * LANES];
-        EACH(o, OBSERVED * PLANT) {
+        EACH(o, OBSERVED * NOMINAL) {
             float jump = 0, reading = obs[o] - turns(o, obs[o] - expected[o]);
             if (MOVING[o] == 0) expected[o] = z[o]; /* without the rounding of the members' mean */
             if (GATED) reading = gate(o, obs[o], reading, expected[o], z[o], memory, &jump);
             float whole = turns(o, reading - MIDDLE[o]);
-            z[SIZE - OBSERVED + o] += OBSERVER * MOVING[o] * (reading - expected[o] - jump);
+            z[SIZE - OBSERVED + o] += OBSERVER_GAIN * MOVING[o] * (reading - expected[o] - jump);
             EACH(lag, HISTORY - 1) z[(lag + 1) * OBSERVED + o] += jump - whole;
             estimate[o] = reading - whole;
         }
-    } else { /* the last changes of the observation, and the last u */
+    } else { /* the last changes of the observation, and the last actions */
         for (int i = SIZE - 1; i >= OBSERVED; i--) {
             int older = i - HISTORY * OBSERVED;
             if (first) z[i] = 0;
@@ -360,14 +394,17 @@ static void value(const float *z, float *values) {
             int best = 1 + largest(advantages + l, LANES, start, GROUPS[v]);
             a += AT(outputs[0], best), b += AT(outputs[1], best), start += GROUPS[v];
         }
-        values[l] = clamp(VALUE_CENTRE + VALUE_SCALE * 0.5f * (a + b - DOUBT * fabsf(a - b)), VALUE_LOW, VALUE_HIGH);
+        values[l] = clamp(VALUE_CENTRE + VALUE_SCALE * 0.5f * (a + b - PESSIMISM * fabsf(a - b)), VALUE_LOW, VALUE_HIGH);
     }
 }
 
 /* ---- Rollouts ---- */
 
 typedef struct {
-    const float *z, *previous;
+    const float *z, *previous, *ages;
+    const float *preview; /* NULL, or [HORIZON][EXOGENOUS] */
+    float innovations[OBSERVED];
+    float reference[2][ATLEAST1(SOLVER * HORIZON) * INPUTS]; /* for move blocking */
     Draws random;
     int hopeless; /* whether no candidate of the last batch had a finite score */
 } Situation;
@@ -378,54 +415,86 @@ typedef struct {
     uint32_t ties, noise; /* the first of their random numbers */
 } Batch;
 
-/* The u that candidate n asks for at step h. `held` is its last action, for a limit on moves. */
-static void ask(const Situation *now, const Batch *batch, int n, int h, float *held, float *u) {
+typedef struct { float action[ACTIONS], ages[ACTIONS]; } Held;
+
+static Held held_now(const Situation *now) {
+    Held held = {{0}, {0}};
+    EACH(v, ACTIONS) held.action[v] = nearest_level(v, now->previous[v]), held.ages[v] = LEVELS ? now->ages[v] : 0;
+    return held;
+}
+
+/* The normalised action that candidate n asks for at step h. With `held`, the constraints on actions apply. */
+static void ask(const Situation *now, const Batch *batch, int n, int h, Held *held, float *u) {
     const float *candidate = batch->candidates + n * LENGTH;
-    float start[INPUTS] = {0}, action[ACTIONS];
-    if (SHAPES && !isnan(now->previous[0])) encode(now->previous, start, 1);
+    float action[ACTIONS];
     EACH(a, INPUTS) {
-        float u = SHAPES ? clamp(start[a], -1, 1) : candidate[h * INPUTS + a];
-        EACH(s, SHAPES) u += SHAPE_TABLE[h * SHAPES + s] * 2 * powf(candidate[s * INPUTS + a], 3);
-        if (DISCRETE) u += 1e-3f * uniform(&now->random, batch->ties + (uint32_t)((n * HORIZON + h) * INPUTS + a));
-        u[a * LANES] = SHAPES ? clamp(u, -1, 1) : u;
+        float x = SHAPES ? now->reference[0][SOLVER * h * INPUTS + a] : candidate[h * INPUTS + a];
+        EACH(s, SHAPES) x += SHAPE_TABLE[h * SHAPES + s] * 2 * cube(candidate[s * INPUTS + a]);
+        if (SOLVER) x += (1 + cube(candidate[COLUMNS - 1])) * now->reference[1][SOLVER * h * INPUTS + a];
+        if (DISCRETE) x += 1e-3f * uniform(&now->random, batch->ties + (uint32_t)((n * HORIZON + h) * INPUTS + a));
+        u[a * LANES] = SHAPES ? clamp(x, -1, 1) : x;
     }
-    if (LIMITS_MOVE && !batch->follows_actor) {
+    if ((LIMITS_MOVE || LEVELS) && held) {
         decode(u, LANES, action);
-        limit_move(action, held);
-        memcpy(held, action, sizeof action);
+        project(action, held->action, held->ages);
+        EACH(v, ACTIONS) held->ages[v] = action[v] == held->action[v] ? held->ages[v] + 1 : 1;
+        memcpy(held->action, action, sizeof action);
         encode(action, u, LANES);
     }
+}
+
+/* Puts step h of the preview into a tile of states. A value that is out of range is missing, and the last is held. */
+static void take_preview(const Situation *now, int h, float *z) {
+    EACH(i, now->preview ? EXOGENOUS : 0) {
+        int o = PREVIEWED[i];
+        float x = now->preview[h * EXOGENOUS + i];
+        if (in_range(o, x, now->z[o])) LANE AT(z, o) = x - turns(o, x - now->z[o]);
+    }
+}
+
+/* The forecast's error in column o at step h, at the accepted risk. */
+static float margin(const Situation *now, int h, int o) {
+    return DEVIATIONS * fmaxf(ERRORS[h * OBSERVED + o], now->innovations[o]);
 }
 
 typedef struct { /* one member's future, for each lane */
     float z[SIZE * LANES], last[LANES][ACTIONS], weight[LANES], alive[LANES];
 } Particle;
 
-/* One step of a particle. Adds its reward and its violation, and leaves in `u` what was applied. */
-static void advance(Particle *own, int member, int h, float *u, const float *noise,
-                    float *returns, float *violations) {
-    float heads[3 * LANES], cost[LANES] = {0}, paid[LANES] = {0}, action[ACTIONS];
+typedef struct { float returns[POPULATION + LANES], violations[ATLEAST1(RANKS)][POPULATION + LANES]; } Totals;
+
+/* One step of a particle, whose lanes are the candidates from `first` on. It leaves in `u` what was applied. */
+static void advance(const Situation *now, Particle *own, int member, int h, float *u, const float *noise,
+                    int first, Totals *totals) {
+    float heads[3 * LANES], cost[LANES] = {0}, action[ACTIONS], targets[ATLEAST1(TRACKED) * LANES];
+    float *returns = totals->returns + first;
     EACH(a, INPUTS * !DISCRETE) LANE AT(u, a) = clamp(AT(u, a), -1, 1);
-    if (DISCRETE || COARSE || CHARGES_MOVES) LANE {
+    if (DISCRETE || COARSE || CHARGES_MOVES || PRICED) LANE {
         decode(u + l, LANES, action);
         if (DISCRETE || COARSE) encode(action, u + l, LANES);
+        EACH(v, PRICED) cost[l] += AT(own->z, PRICES[v]) * action[v];
         EACH(v, ACTIONS * CHARGES_MOVES)
             cost[l] += isnan(own->last[l][v]) ? 0 : MOVE_COST[v] * fabsf(action[v] - own->last[l][v]);
         memcpy(own->last[l], action, sizeof action);
     }
+    EACH(i, TRACKED) LANE AT(targets, i) = AT(own->z, SETPOINTS[i]);
     step(member, own->z, u, noise, heads);
+    take_preview(now, h, own->z);
     EACH(i, TRACKED) LANE {
-        float error = AT(own->z, i) - AT(own->z, SETPOINTS[i]);
-        paid[l] -= fabsf(error - turns(i, error));
+        float error = AT(own->z, OUTPUTS[i]) - AT(targets, i), beyond = fabsf(error - turns(OUTPUTS[i], error)) - BANDS[i];
+        cost[l] += WEIGHTS[i] * (beyond < 0 ? 0 : beyond);
     }
-    EACH(o, OBSERVED * LIMITS_STATE) LANE {
-        float margin = MARGINS[h * OBSERVED + o], x = AT(own->z, o);
-        float beyond = fmaxf(x + margin - LIMIT_HIGH[o], LIMIT_LOW[o] - x + margin);
-        violations[l] += own->alive[l] > 0 && beyond > 0 ? beyond * UNITS[o] : 0;
+    EACH(i, LIMITS) {
+        int o = LIMITED[i];
+        float room = margin(now, h, o), *violations = totals->violations[LIMIT_RANKS[i]] + first;
+        LANE {
+            float x = AT(own->z, o), above = x + room - LIMIT_HIGH[i], below = LIMIT_LOW[i] - x + room;
+            violations[l] += own->alive[l] > 0 ? ((above > 0 ? above : 0) + (below > 0 ? below : 0)) * UNITS[o] : 0;
+        }
     }
     LANE {
         int ended = CAN_END && AT(heads, 2) > 0;
-        float reward = (TRACKED ? paid[l] : ended ? AT(heads, 1) : AT(heads, 0)) - cost[l];
+        float reward = (!LEARNED_REWARD ? 0 : ended ? AT(heads, 1) : AT(heads, 0)) - cost[l];
         if (ended) reward += TERMINAL_REWARD + (reward < PENALTY ? FORFEIT : 0);
         returns[l] += own->alive[l] > 0 ? own->weight[l] * reward : 0;
         own->alive[l] = ended ? 0 : own->alive[l];
@@ -433,7 +502,7 @@ static void advance(Particle *own, int member, int h, float *u, const float *noi
 }
 
 /* Where the members disagree, an agent that has learned only from logs expects less. */
-static void doubt(const Particle *members, float change[MEMBERS][PREDICTED * LANES], float worth[MEMBERS][LANES],
+static void penalise(const Particle *members, float change[MEMBERS][PREDICTED * LANES], float worth[MEMBERS][LANES],
                   float *returns) {
     float mean[PREDICTED * LANES] = {0};
     EACH(e, MEMBERS) EACH(o, PREDICTED) LANE {
@@ -448,32 +517,36 @@ static void doubt(const Particle *members, float change[MEMBERS][PREDICTED * LAN
 }
 
 /* Sums of the returns and the violations of the tile that starts at candidate `first`, over all particles.
- * With `applied`, it instead gives the u of the first particle, [count][LENGTH]. */
-static void unroll(const Situation *now, const Batch *batch, int first,
-                   float *returns, float *violations, float *applied) {
+ * With `applied`, it instead gives the actions of the first particle, [count][LENGTH]. */
+static void unroll(const Situation *now, const Batch *batch, int first, Totals *totals, float *applied) {
+    float *returns = totals->returns + (applied ? 0 : first);
     EACH(p, applied ? 1 : PARTICLES) {
         Particle members[MEMBERS];
-        float held[LANES][ACTIONS], asked[INPUTS * LANES], u[INPUTS * LANES], noise[PREDICTED], values[LANES];
+        Held held[LANES];
+        float asked[INPUTS * LANES], u[INPUTS * LANES], noise[PREDICTED], values[LANES];
         float before[MEMBERS][PREDICTED * LANES], worth[MEMBERS][LANES];
-        LANE memcpy(held[l], now->previous, sizeof held[l]);
+        LANE held[l] = held_now(now);
         EACH(e, MEMBERS) {
             fill(members[e].z, now->z, SIZE);
-            memcpy(members[e].last, held, sizeof held);
+            LANE memcpy(members[e].last[l], now->previous, sizeof members[e].last[l]);
             LANE members[e].weight[l] = members[e].alive[l] = 1;
         }
         EACH(h, HORIZON) {
-            LANE ask(now, batch, first + l < batch->count ? first + l : first, h, held[l], asked + l);
+            LANE {
+                int n = first + l < batch->count ? first + l : first;
+                ask(now, batch, n, h, batch->follows_actor ? NULL : held + l, asked + l);
+            }
             EACH(e, applied ? 1 : MEMBERS) {
                 if (batch->follows_actor) actor(members[e].z, u);
                 EACH(a, INPUTS) LANE AT(u, a) = AT(asked, a) + (batch->follows_actor ? AT(u, a) : 0);
                 uint32_t draws = batch->noise + (uint32_t)((h * MEMBERS + e) * PARTICLES + p) * SIZE;
                 EACH(o, PREDICTED * NOISY) noise[o] = normal(&now->random, draws + (uint32_t)o);
-                if (DOUBTS) memcpy(before[e], members[e].z, sizeof before[e]);
-                if (DOUBTS) LANE worth[e][l] = members[e].weight[l] * members[e].alive[l];
-                advance(&members[e], e, h, u, NOISY ? noise : NULL, returns, violations);
+                if (PENALISES) memcpy(before[e], members[e].z, sizeof before[e]);
+                if (PENALISES) LANE worth[e][l] = members[e].weight[l] * members[e].alive[l];
+                advance(now, &members[e], e, h, u, NOISY ? noise : NULL, applied ? 0 : first, totals);
                 LANE members[e].weight[l] *= DISCOUNT;
             }
-            if (DOUBTS && !applied) doubt(members, before, worth, returns);
+            if (PENALISES && !applied) penalise(members, before, worth, returns);
             if (applied) LANE EACH(a, first + l < batch->count ? INPUTS : 0)
                 applied[(first + l) * LENGTH + h * INPUTS + a] = isnan(AT(u, a)) ? 0 : AT(u, a);
         }
@@ -491,35 +564,42 @@ static Batch batch_of(Situation *now, const float *candidates, int count, int fo
     return batch;
 }
 
+#include "linear_mpc.c"
+
 /* ---- The search ---- */
 
-/* The actor's own rollout, and then ones that it steers back after a random first push. */
+/* The actor's own rollout, and then ones that it steers back after a random first perturbation. */
 static void propose(Situation *now, float *known) {
-    float offsets[ATLEAST1(PROPOSALS) * LENGTH] = {0}, unused[2][LANES] = {{0}};
+    float offsets[ATLEAST1(PROPOSALS) * LENGTH] = {0};
+    Totals unused = {{0}, {{0}}};
     uint32_t sizes = reserve(&now->random, ATLEAST1(PROPOSALS) - 1);
-    uint32_t pushes = reserve(&now->random, (ATLEAST1(PROPOSALS) - 1) * INPUTS);
+    uint32_t perturbations = reserve(&now->random, (ATLEAST1(PROPOSALS) - 1) * INPUTS);
     EACH(k, PROPOSALS - 1) EACH(a, INPUTS) {
         float size = 2 * expf(uniform(&now->random, sizes + (uint32_t)k) * logf(0.03f));
-        offsets[(k + 1) * LENGTH + a] = size * normal(&now->random, pushes + (uint32_t)(k * INPUTS + a));
+        offsets[(k + 1) * LENGTH + a] = size * normal(&now->random, perturbations + (uint32_t)(k * INPUTS + a));
     }
     Batch batch = batch_of(now, offsets, PROPOSALS, 1);
-    for (int first = 0; first < PROPOSALS; first += LANES) unroll(now, &batch, first, unused[0], unused[1], known);
+    for (int first = 0; first < PROPOSALS; first += LANES) unroll(now, &batch, first, &unused, known);
 }
 
 /* Any violation outweighs any difference of returns. Ties go to the actor's plan, `known`. */
 static void score(Situation *now, const float *candidates, const float *known, float *scores) {
-    float returns[POPULATION + LANES] = {0}, violations[POPULATION + LANES] = {0}, size = 0;
+    Totals totals = {{0}, {{0}}};
+    float *returns = totals.returns, size = 0;
     Batch batch = batch_of(now, candidates, POPULATION, OFFSETS);
-    for (int first = 0; first < POPULATION; first += LANES)
-        unroll(now, &batch, first, returns + first, violations + first, NULL);
+    for (int first = 0; first < POPULATION; first += LANES) unroll(now, &batch, first, &totals, NULL);
     EACH(n, POPULATION) {
-        returns[n] /= MEMBERS * PARTICLES, violations[n] /= MEMBERS * PARTICLES;
+        returns[n] /= MEMBERS * PARTICLES;
         if (isfinite(returns[n])) size = fmaxf(size, fabsf(returns[n]));
     }
     EACH(n, POPULATION) {
-        float apart = 0;
+        float apart = 0, violation = 0, weight = 1;
+        EACH(rank, RANKS) {
+            float own = totals.violations[rank][n] / (MEMBERS * PARTICLES);
+            violation += weight * ((rank < RANKS - 1 ? log1pf(own) : own) + (own > 0)), weight *= PRIORITY;
+        }
         EACH(d, LENGTH * (VALUED && KNOWN && !SHAPES)) apart += square(candidates[n * LENGTH + d] - known[d]);
-        scores[n] = returns[n] - (violations[n] + (violations[n] > 0)) * (2 * size + VALUE_SCALE + 1e-20f);
+        scores[n] = returns[n] - violation * (2 * size + VALUE_SCALE + 1e-20f);
         scores[n] -= TIE * VALUE_SCALE * apart / LENGTH;
         if (!isfinite(scores[n])) scores[n] = -INFINITY;
     }
@@ -550,6 +630,9 @@ static void search(Situation *now, float *mean) {
     float known[ATLEAST1(KNOWN) * LENGTH] = {0}, candidates[POPULATION * LENGTH], scores[POPULATION];
     float std[LENGTH], best[LENGTH] = {0};
     if (PROPOSALS) propose(now, known);
+    if (SHAPES && !isnan(now->previous[0])) encode(now->previous, now->reference[0], 1);
+    EACH(a, SHAPES ? INPUTS : 0) now->reference[0][a] = clamp(now->reference[0][a], -1, 1);
+    if (SOLVER) linear_mpc(now), known[COLUMNS - 1] = -1;
     uint32_t draws = reserve(&now->random, (uint32_t)ITERATIONS * POPULATION * LENGTH);
     EACH(d, LENGTH) std[d] = SCALES_MEAN;
     EACH(iteration, ITERATIONS) {
@@ -573,7 +656,7 @@ static void search(Situation *now, float *mean) {
     }
 }
 
-/* Gives the u to act on, in a tile's first lane, and shifts the plan by a step. */
+/* Gives the normalised action, in a tile's first lane, and shifts the plan by a step. */
 static void choose(Situation *now, float *plan, float *u) {
     float z[SIZE * LANES], outputs[2][(1 + INPUTS) * LANES], action[ACTIONS];
     fill(z, now->z, SIZE);
@@ -588,7 +671,7 @@ static void choose(Situation *now, float *plan, float *u) {
     search(now, plan);
     if (SHAPES) {
         Batch batch = {plan, 1, 1, 0, 0};
-        ask(now, &batch, 0, 0, action, u);
+        ask(now, &batch, 0, 0, NULL, u);
         return;
     }
     EACH(a, INPUTS) u[a * LANES] += clamp(plan[a], -1, 1);
@@ -601,12 +684,19 @@ int STATE_SIZE_FUNCTION(void) { return 1 + ACTIONS + OBSERVED + LENGTH + MEMORY;
 
 static int hold(const float *previous, float *action) {
     EACH(v, ACTIONS)
-        action[v] = isnan(previous[v]) ? NEUTRAL[v] : DISCRETE ? previous[v] : clamp(previous[v], LOW[v], HIGH[v]);
+        action[v] = isnan(previous[v]) ? NEUTRAL[v]
+                  : DISCRETE ? previous[v] : nearest_level(v, clamp(previous[v], LOW[v], HIGH[v]));
     return 1;
 }
 
 int ACT_FUNCTION(const float *obs, const float *previous_action, float *state, float *action) {
-    float *last = state + 1, *reading = last + ACTIONS, *plan = reading + OBSERVED, *carry = plan + LENGTH;
+    return ACT_PREVIEW_FUNCTION(obs, NULL, previous_action, state, action);
+}
+
+int ACT_PREVIEW_FUNCTION(const float *obs, const float *preview, const float *previous_action,
+                         float *state, float *action) {
+    float *last = state + 1, *reading = last + ACTIONS, *plan = reading + OBSERVED, *dwelling = plan + LENGTH;
+    float *carry = dwelling + DWELLING, *ages = dwelling + DWELLING / 2;
     float previous[ACTIONS], z[SIZE] = {0}, u[INPUTS * LANES], next_plan[LENGTH], *memory = carry + GATED * SIZE;
     int first = !(state[0] >= 1 && state[0] < DRAWS), known = 1, sound = 1, failed = 0;
     EACH(v, ACTIONS) {
@@ -619,13 +709,15 @@ int ACT_FUNCTION(const float *obs, const float *previous_action, float *state, f
     if (!sound) return hold(previous, action);
 
     uint32_t count = first ? 0 : (uint32_t)state[0];
-    Situation now = {z, previous, {count * 577 % DRAWS, count * 389 % (DRAWS - 1) + 1, 0}, 0};
+    Situation now = {z, previous, ages, preview, {0}, {{0}}, {count * 577 % DRAWS, count * 389 % (DRAWS - 1) + 1, 0}, 0};
     state[0] = (float)(count < DRAWS - 1 ? count + 1 : 1);
     EACH(o, OBSERVED) if (in_range(o, obs[o], reading[o])) reading[o] = obs[o];
-    EACH(i, MEMORY ? SIZE : 0) z[i] = carry[i];
+    remember(previous, dwelling);
+    EACH(i, MEMORY > DWELLING ? SIZE : 0) z[i] = carry[i];
     observe(obs, previous, first, z, memory);
-    EACH(i, MEMORY ? SIZE : 0) carry[i] = z[i];
+    EACH(i, MEMORY > DWELLING ? SIZE : 0) carry[i] = z[i];
     EACH(o, OBSERVED * GATED) failed = failed || KEPT(MISSED) > MAX_MISSING;
+    EACH(o, OBSERVED * GATED) now.innovations[o] = GATE_WIDTHS[o] < LARGEST ? INNOVATION_RATIO * KEPT(SCALE) : 0;
     EACH(d, LENGTH) next_plan[d] = first || SHAPES ? 0 : plan[d];
     choose(&now, next_plan, u);
     if (failed || now.hopeless) {
@@ -639,7 +731,7 @@ int ACT_FUNCTION(const float *obs, const float *previous_action, float *state, f
         if (DISCRETE) u[a * LANES] += 1e-3f * uniform(&now.random, ties + (uint32_t)a);
     }
     decode(u, LANES, last);
-    limit_move(last, previous);
+    project(last, previous, ages);
     memcpy(plan, next_plan, sizeof next_plan);
     memcpy(action, last, sizeof(float) * ACTIONS);
     return 0;

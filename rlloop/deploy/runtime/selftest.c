@@ -11,7 +11,9 @@ int main(void) {
     int agreed = 0;
     for (int t = 0; t < VECTORS; t++) {
         memcpy(state, STATE + t * RLLOOP_STATE, sizeof state);
-        int same = rlloop_act(OBS + t * RLLOOP_OBSERVATIONS, PREVIOUS_ACTION + t * RLLOOP_ACTIONS, state, action) == 0;
+        const float *obs = OBS + t * RLLOOP_OBSERVATIONS, *previous = PREVIOUS_ACTION + t * RLLOOP_ACTIONS;
+        const float *preview = PREVIEW + t * RLLOOP_HORIZON * RLLOOP_PREVIEW_COLUMNS;
+        int same = rlloop_act_preview(obs, preview, previous, state, action) == 0;
         for (int i = 0; i < RLLOOP_ACTIONS; i++)
             same &= fabsf(action[i] - ACTION[t * RLLOOP_ACTIONS + i]) <= TOLERANCE[i];
         for (int i = RLLOOP_STATE - MEMORY; i < RLLOOP_STATE; i++) {

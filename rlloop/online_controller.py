@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from rlloop.agent.agent import Decision, Situation
+from rlloop.config.schema import Config
 from rlloop.controller import Controller
 from rlloop.models.ranges import in_range
 from rlloop.reasons import Reasons
@@ -23,9 +24,9 @@ class Online(Controller):
     _decided: bool  # whether the model has followed this step already
     _explores = False  # whether the last decision did
 
-    def __init__(self, learning: Inline, files: ExitStack) -> None:
-        self._learning, self._files, self._run = learning, files, learning.run
-        self._behaviour, self._closed = learning.behaviour(), False
+    def __init__(self, learner: Inline, files: ExitStack) -> None:
+        self._learner, self._files, self._run = learner, files, learner.run
+        self._behaviour, self._closed = learner.behaviour(), False
         self.steps: int = self._run.trainer.recorder.steps // self._run.config.env.action_repeat
         position = self._behaviour.explorer.last.action
         super().__init__(self._behaviour.parts, self._run.path)
@@ -43,13 +44,13 @@ class Online(Controller):
         self._begin_episode()
         self._stand_at(self._last.action)
 
-    def act(self, obs: Any, previous_action: Any = None, explore: bool = True) -> Any:
+    def act(self, obs: Any, previous_action: Any = None, preview: Any = None, explore: bool = True) -> Any:
         """Without `explore`, it adds no noise and seeks nothing new. Until it has a model, it then holds still."""
-        return self._parts.actions.to_env(self._step(obs, previous_action, False, explore)[2].action[0])
+        return self._parts.actions.to_env(self._step(obs, previous_action, preview, False, explore)[2].action[0])
 
-    def decide(self, obs: Any, previous_action: Any = None, explore: bool = True) -> Reasons:
+    def decide(self, obs: Any, previous_action: Any = None, preview: Any = None, explore: bool = True) -> Reasons:
         """The same step as `act`, with its reasons."""
-        return self._explained(self._step(obs, previous_action, True, explore))
+        return self._explained(self._step(obs, previous_action, preview, True, explore))
 
     def record(
         self,
@@ -88,27 +89,40 @@ class Online(Controller):
             step = Step(*self._run.replay_store.append(step, continues))
             self.steps, self._continues = self.steps + 1, True
             self._run.trainer.progress.excited += explored
-            self._learning.take(step, continues)
+            self._learner.take(step, continues)
         if terminated or truncated:
             self._begin_episode()
-        self._learning.check()
+        self._learner.check()
 
     def update(self) -> None:
         """Do whatever learning and saving is due. With `background=True`, this only raises its failures."""
         self._refresh()
         with self._computing():
-            self._learning.update()
+            self._learner.update()
         self._refresh()
-        self._learning.check()
+        self._learner.check()
 
     def close(self) -> None:
         """Save the run, and let go of its folder. `predict`, `imagine` and `save` still work."""
         if not self._closed:
             with self._files, self._computing():
                 self._closed = True
-                self._learning.close()
-            self._take(self._learning.behaviour())
-            self._learning.check()
+                self._learner.close()
+            self._take(self._learner.behaviour())
+            self._learner.check()
+
+    def _reconfigure(self, config: Config) -> None:
+        self._refresh()
+        state, kind = self._behaviour.explorer.state_dict(), type(self._learner)
+        self._learner.close()
+        stopped = self._learner
+        try:
+            self._run.reconfigure(config)
+        finally:
+            self._learner = kind(self._run)
+            self._take(self._learner.behaviour())
+            self._behaviour.explorer.load_state_dict(state | {"plan": self._agent.start(1).plan})
+        stopped.check()
 
     def _begin_episode(self) -> None:
         super().reset()
@@ -144,7 +158,7 @@ class Online(Controller):
     def _refresh(self) -> None:
         if self._closed:
             raise UserError(f"this agent is closed: call rlloop.online again, or rlloop.load({str(self.run_dir)!r})")
-        self._take(self._learning.behaviour())
+        self._take(self._learner.behaviour())
 
     def _take(self, behaviour: Behaviour) -> None:
         if behaviour.parts is not self._behaviour.parts:
@@ -152,10 +166,10 @@ class Online(Controller):
         self._behaviour, behaviour.parts.refusal = behaviour, behaviour.refusal
 
     def _reward(self, given: Any, *rows: np.ndarray) -> float:
-        function = self._agent.imagination.goal.reward
-        if given is None and function is None and not self._parts.config.model_only:
+        learned = self._agent.problem.learned_reward
+        if given is None and learned and not self._parts.config.model_only:
             raise UserError("reward is None, and the settings give none: pass one, or set reward=")
-        if given is None and function is not None:
+        if given is None and not learned:
             with self._computing():
                 given = self._agent.reward(*rows).item()
         try:

@@ -1,4 +1,4 @@
-"""The fused CPU rollout of a plant: `rollout.py`'s layout, with the linear part, the memory and the two views."""
+"""The fused CPU rollout with an ARX model: `rollout.py`'s layout, with the regressors and the two views."""
 
 import numpy as np
 
@@ -8,19 +8,27 @@ from rlloop.backends.kernels.simd import BLOCK, TILE, clamp, exp, fma, gated, if
 
 
 @kernel(nogil=True, error_model="numpy")
-def unroll_plant(
-    model: tuple, plant: tuple, actor: tuple, z: Array, actions: Array, noise: Array, out: Array, learned: bool
+def unroll_arx(
+    model: tuple,
+    arx: tuple,
+    preview: Array,
+    actor: tuple,
+    z: Array,
+    actions: Array,
+    noise: Array,
+    out: Array,
+    learned: bool,
 ) -> None:
-    """As `unroll`. Unless `learned`, the network has no say.
+    """As `unroll`. Unless `learned`, the network is left out. preview[B,H,O] may be empty.
 
     views[V,Z] weighs each column of a state into its span, spans[Z], for the dynamics and then for the rewards.
     """
     params, sizes, inputs, targets, can_end, groups, grid, log_std_low, log_std_span = model
-    centre, coefficients, drift, trust, moving, spans, views, edge, history = plant
+    centre, coefficients, drift, trust, moving, spans, views, edge, history = arx
     _, _, horizon, n_action = actions.shape
     members, _, features, stride = out.shape
     n_state, observed, noisy, summed = z.shape[1], len(drift), len(noise) > 0, sizes[0] - n_action
-    loads, width = n_state - observed, max(sizes.max(), actor[1].max()) + BLOCK
+    measured, width = n_state - observed, max(sizes.max(), actor[1].max()) + BLOCK
     state, x, seen, change = scratch(n_state + n_action), scratch(n_state), scratch(sizes[0]), scratch(observed)
     y, work, draws = scratch(width), scratch(2 * width), scratch(1)
     lanes = np.empty((3, TILE), np.uint64)
@@ -37,21 +45,21 @@ def unroll_plant(
                 value = load(state, i * TILE)
                 store(out, at + i * stride, value)
                 normalised = clamp((value - splat(inputs[0, i])) * splat(inputs[2, i]), edge)
-                store(x, i * TILE, normalised if i < loads else splat(0.0))
+                store(x, i * TILE, normalised if i < measured else splat(0.0))
             take_actions(state, n_state, lanes, actions, h, actor, x, work, y)
             snap(state, n_state, n_action, groups, grid)
             for i in range(n_state, n_state + n_action):
                 store(out, at + i * stride, load(state, i * TILE))
 
             for o in range(observed):
-                total = load(state, (loads + o) * TILE) + splat(drift[o])
+                total = load(state, (measured + o) * TILE) + splat(drift[o])
                 for i in range(n_state + n_action):
                     total = fma(load(state, i * TILE) - splat(centre[i]), splat(coefficients[i, o]), total)
                 store(change, o * TILE, total)
             for view in range(len(views) * learned):
                 seen[: summed * TILE] = 0
                 seen[summed * TILE :] = state[n_state * TILE :]
-                for i in range(loads):
+                for i in range(measured):
                     into = spans[i] * TILE
                     store(seen, into, fma(load(x, i * TILE), splat(views[view, i]), load(seen, into)))
                 forward(params, sizes, members, member, observed + 3 + noisy * observed, seen, work, y)
@@ -72,13 +80,18 @@ def unroll_plant(
             ended = if_greater(load(y, (observed + 2) * TILE), splat(0.0), splat(can_end[0]), splat(0.0))
             store(out, at + (features - 1) * stride, ended if learned else splat(0.0))
 
-            for i in range(loads - 1, observed * history - 1, -1):  # the actions grow older
+            for i in range(measured - 1, observed * history - 1, -1):  # the actions grow older
                 younger = i - n_action if i - n_action >= observed * history else n_state + i - observed * history
                 store(state, i * TILE, load(state, younger * TILE))
             for i in range(observed * history - 1, observed - 1, -1):  # and the readings
                 store(state, i * TILE, load(state, (i - observed) * TILE))
             for o in range(observed):
                 store(state, o * TILE, fma(load(change, o * TILE), splat(moving[o]), load(state, o * TILE)))
+            for o in range(observed * (h < preview.shape[1] and len(preview) > 0)):
+                for lane in range(TILE):
+                    known = preview[lanes[0, lane], h, o]
+                    if not np.isnan(known):
+                        state[o * TILE + lane] = known
             at += features * stride
 
         for i in range(n_state):

@@ -1,49 +1,16 @@
-"""The kinds of value: all that depends on `value.kind`."""
+"""Fills in the settings that were left at `auto`."""
 
 import copy
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from rlloop.agent.actor_critic import ActorCritic
-from rlloop.build.parts import Parts
 from rlloop.config.recipes import TINY, Sizes, leading_recipe, picture_recipe, plant_recipe
 from rlloop.config.schema import MAY_CHANGE, Config, fixed_differences
-from rlloop.protocols import Learner
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
-from rlloop.training.actor_critic import ActorCriticLearner
-from rlloop.training.experience import Experience
-from rlloop.training.one_step_expansion import OneStepExpansion
-from rlloop.training.value_expansion import ValueExpansion
 
-
-def _learner(value: ActorCritic, experience: Experience, parts: Parts) -> Learner:
-    v, agent = parts.config.value, parts.agent
-    settings = (parts.config.discount, v.batch_size, v.horizon, v.learning_rate, (v.imitation, v.restraint))
-    imagining, expansion, one_step = (agent.imagination, agent.objective, v.imagined), None, None
-    if v.imagined and v.nudge:
-        one_step = OneStepExpansion(*imagining, v.nudge, None if v.restraint else value.can_end)
-    elif v.imagined:
-        expansion = ValueExpansion(value, *imagining, v.horizon, v.candidates)
-    return ActorCriticLearner(value, experience, parts.backend, *settings, expansion, one_step)
-
-
-@dataclass(frozen=True)
-class Kind:
-    learner: Callable[[ActorCritic, Experience, Parts], Learner] = _learner
-    recipe: Callable[[Sizes, int], dict[str, Any]] = lambda sizes, action_repeat: {}
-    leads: bool = False  # whether the value does most of the work, and the search only corrects it
-
-
-KINDS = {"state": Kind(), "action": Kind(recipe=leading_recipe, leads=True)}
-
-
-def kind_of(config: Config) -> Kind:
-    if config.value.kind not in KINDS:
-        raise UserError(f"value.kind must be one of {', '.join(KINDS)}, not {config.value.kind}")
-    return KINDS[config.value.kind]
+# The data may set these too, though they never show as `auto`.
+_FROM_DATA = {"signals.disturbances", "signals.max_missing", "signals.weights", "env.action_levels", "buffer.capacity"}
 
 
 def settle(
@@ -54,19 +21,29 @@ def settle(
     A run under way, whose config is `earlier`, keeps what it began with.
     """
     begun = {key: value for key, value in dotted(earlier or {}).items() if not under(key, MAY_CHANGE)}
-    forced, found = "value.kind" not in config.auto and kind_of(config).leads, found or {}
+    found = found or {}
     plant = plant_recipe(sizes) if config.is_plant or found.get("model.linear") else {}
+    levels = found.get("env.action_levels") if config.env.action_levels is None else config.env.action_levels
+    if plant and not (config.learns_reward or config.reward):  # the search then only refines a solver's plan
+        plant["planner.iterations"] = 2
+    elif plant and any(levels or ()):  # a few knots cannot hold a cycle of switches
+        plant["planner.knots"] = 0
     found = found | (picture_recipe(sizes) if sizes.pictures else {})
     config = copy.copy(config)
-    config.auto |= found.keys() & {"signals.disturbances", "signals.max_missing", "buffer.capacity"}
+    config.auto |= found.keys() & _FROM_DATA
+    if config.env.action_levels is not None:
+        config.auto -= {"env.action_levels"}
+    if weights := filled_weights(config, earlier["signals"]["weights"] if earlier else found.get("signals.weights")):
+        config.auto |= {"signals.weights"}
+        found = found | {"signals.weights": weights}
+        begun.pop("signals.weights", None)
     if "value.kind" not in config.auto:  # whoever chooses a kind wants a value
         plant.pop("value.learned", None)
-    choices = {"value.kind": _best_kind(config, sizes), "planner.force_offsets": forced}
-    choices |= {"model.linear": config.model.history > 1 or config.limits.on_state}
+    linear = config.model.history > 1 or config.limits.on_state or config.model.physics is not None
+    choices = {"value.kind": _best_kind(config, sizes), "model.linear": linear}
     config = config.following({key: begun.get(key, choice) for key, choice in choices.items()} | plant | found)
     if config.value.learned:
-        recipe = {"value.imagined": 1 - config.value.real_weight}
-        recipe |= kind_of(config).recipe(sizes, config.env.action_repeat)
+        recipe = leading_recipe(sizes, config.env.action_repeat) if config.value.leads else {}
         if not recipe.get("planner.horizon", 1) and config.needs_search:
             del recipe["planner.horizon"], recipe["value.horizon"]
         if "value.imagined" not in config.auto:  # whoever sets a share alone asks for rollouts
@@ -79,13 +56,29 @@ def settle(
             raise UserError("discount must be below 1 with value=learned: lower it, or set value=none")
     elif plant:
         config = config.following({"discount": 1.0})
-    if plant and not config.model.linear:
-        raise UserError("signals.* and tables need model.linear=true")
+    if (plant or config.model.physics) and not config.model.linear:
+        raise UserError("model.physics, signals.* and tables need model.linear=true")
     today, kept = dotted(config.plain()), config.following(begun)
     changes = [f"{key}={value}" for key, value in dotted(kept.plain()).items() if value != today.get(key)]
     if changes and earlier and not fixed_differences(earlier, kept.plain(), bool(config.resume)):
         warnings.warn(f"this run goes on as it began, with {', '.join(changes)}; a new one would not", stacklevel=1)
     return kept
+
+
+def filled_weights(config: Config, defaults: list | None) -> list | None:
+    """`signals.weights`, with one for each set-point."""
+    given, count = config.signals.weights or [None], len(defaults or config.signals.setpoints)
+    if not config.tracks:
+        return defaults
+    if defaults is None and None in given and count > 1 and not config.from_table:
+        raise UserError("with an env, no log shows the outputs' sizes: give signals.weights, one for each set-point")
+    if defaults is None:
+        return [1.0 if weight is None else weight for weight in given]
+    if len(given) not in (1, count):
+        return [weight or 0.0 for weight in given]  # for whatever builds the cost to judge
+    if len(given) > 1 and given[0]:  # the others' defaults are relative to the first
+        defaults = [weight * given[0] / (defaults[0] or 1) for weight in defaults]
+    return [default if own is None else own for own, default in zip(given * count, defaults, strict=False)]
 
 
 def _best_kind(config: Config, sizes: Sizes) -> str:

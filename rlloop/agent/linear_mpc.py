@@ -1,0 +1,197 @@
+"""Linear MPC on the ARX model's step responses, as in dynamic matrix control, solved by ADMM (Boyd et al., 2011).
+
+The variables are the actions' moves. Every term that it knows is a sum over rows of a weight times the
+distance of an affine function of the moves from an interval. It only proposes: the search scores its plan on the whole
+model and the whole problem, so a term that is not listed here still takes effect.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from rlloop.agent.beam_search import BeamSearch
+from rlloop.agent.violations import Violations
+from rlloop.data.roles import whole_periods
+from rlloop.envs.actions import BoxActions
+from rlloop.models.ensemble import Ensemble
+from rlloop.models.nominal import step_responses
+from rlloop.models.ranges import LARGEST
+from rlloop.problem.constraints import Bounds, RateLimit
+from rlloop.problem.costs import EconomicCost, MoveCost, TrackingCost, UserReward
+from rlloop.problem.problem import Problem
+from rlloop.protocols import Context
+
+RELAXATION = 1.7
+_MOVES = 12  # of each action in a plan
+_PENALTY = 20.0  # of a violation by one deviation, in typical stage costs; each priority has ten times the last's
+_MOVE = 0.3  # a typical normalised one
+_RHO, _RHO_LIMITS = 10.0, 1.0  # ADMM's step sizes, in units of each row's typical cost and size
+
+
+def iterate(
+    matrix: Tensor, solution: Tensor, start: Tensor, low: Tensor, high: Tensor, reach: Tensor, iterations: int
+) -> Tensor:
+    """matrix[n,m] maps moves to rows, and solution[m,n] and start[B,n] map back; the rest are [B,m] -> moves[B,n]."""
+    split, least = torch.zeros_like(low), -reach
+    for _ in range(iterations):
+        dual = (split - split.clamp(low, high)).clamp(least, reach)
+        moves = torch.addmm(start, split.sub(dual, alpha=2), solution)
+        split = split.lerp(torch.addmm(dual, moves, matrix), RELAXATION)
+    return moves
+
+
+class LinearMPC:
+    """The rows are: at each step, the tracked outputs and the limited columns; then the moves, their rates and sums.
+
+    Actions with levels are first relaxed, and then chosen by a beam search. The others are then solved for again.
+    """
+
+    def __init__(self, violations: Violations, horizon: int, iterations: int, kernel: Callable | None = None) -> None:
+        model, actions, problem = violations.imagination.model, violations.imagination.actions, violations.problem
+        assert isinstance(model, Ensemble) and isinstance(actions, BoxActions)
+        self._violations, self._model, self._actions, self._problem = violations, model, actions, problem
+        self.horizon, self.iterations, self._iterate = horizon, iterations, kernel or iterate
+        self.tracking, self.economic = problem.find(TrackingCost), problem.find(EconomicCost)
+        self._limits = [(term, i) for term in problem.on_states if type(term) is Bounds for i in term.columns]
+        self.tracked = self.tracking.outputs if self.tracking else []
+        self.columns = self.tracked + [column for _, column in self._limits]
+        self.times = _block_starts(horizon)
+        self.steps = (torch.arange(horizon)[:, None] >= torch.tensor(self.times)).float().to(model.device)  # [H,K]
+        self.limited = torch.arange(len(self.columns), device=model.device) >= len(self.tracked)
+        self.stepped = problem.levels.stepped if problem.levels else actions.half < 0
+        self.mixed = bool(self.stepped.any() > self.stepped.all())
+        self.refresh()
+
+    @staticmethod
+    def suits(problem: Problem) -> bool:
+        """Whether it knows what the problem is mainly about."""
+        return not problem.learned_reward and UserReward not in map(type, problem.costs)
+
+    def refresh(self) -> None:
+        """Factorises. Call it when the model has changed."""
+        model, problem, arx, horizon = self._model, self._problem, self._model.arx, self.horizon
+        assert arx is not None
+        half, deviation = self._actions.half.double(), 1 / model.output(model.inputs.inverse).double()[self.columns]
+        responses = step_responses(arx.coefficients.double(), arx.layout, horizon)[..., self.columns].mT
+        responses = responses.nan_to_num().clamp(-1e15, 1e15) * (half > 0)
+        effects = torch.stack([torch.cat([0 * responses[:t], responses[: horizon - t]]) for t in self.times], 2)
+        weights = self.tracking.weights.tolist() if self.tracking else []
+        bands = (
+            [0.0] * len(weights) if not self.tracking or self.tracking.bands is None else self.tracking.bands.tolist()
+        )
+        cost = float(half.new_tensor(weights) @ deviation[: len(weights)]) + 1e-20  # of a typical step
+        if self.economic:
+            prices = (model.inputs.mean.abs() + model.inputs.std)[self.economic.prices]
+            cost += float((prices * half[: len(prices)]).sum())
+        # Each row has its interval, its penalty, and ADMM's step size.
+        rows = [
+            (-band, band, own, _RHO * own / float(size))
+            for band, own, size in zip(bands, weights, deviation, strict=False)
+        ]
+        for (term, i), size in zip(self._limits, deviation[len(weights) :].tolist(), strict=True):
+            penalty = _PENALTY * 10.0 ** self._violations.priorities.index(term.priority) * cost / size
+            rows.append((float(term.low[i]), float(term.high[i]), penalty, _RHO_LIMITS * cost / size**2))
+        charge, rate, ones = problem.find(MoveCost), problem.find(RateLimit), half.new_ones(len(self.times), len(half))
+        moving, most = charge.weights * half if charge else 0 * half, rate.most / half if rate else half + LARGEST
+        most = most * half.new_tensor(self.times).diff(prepend=-half.new_ones(1))[:, None]
+        rho = _RHO_LIMITS * cost / _MOVE**2
+        groups = [
+            (0, 0, moving, _RHO * moving / _MOVE),
+            (-most, most, LARGEST, rho * bool(rate)),
+            (-1, 1, LARGEST, rho),
+        ]
+        own = (torch.stack([(ones * x).flatten() for x in group], 1) for group in groups)
+        low, high, penalty, step = torch.cat([half.new_tensor(rows).view(-1, 4).repeat(horizon, 1), *own]).T
+        eye = torch.eye(ones.numel()).to(half)
+        matrix = torch.cat(
+            [effects.flatten(2).flatten(0, 1), eye, eye, eye.view(*ones.shape, -1).cumsum(0).flatten(0, 1)]
+        )
+        inverse = torch.linalg.pinv(matrix.T * step @ matrix, rtol=1e-14, hermitian=True)
+        tables = (matrix.T, step[:, None] * matrix @ inverse, inverse, low, high, penalty / (step + 1e-300), penalty)
+        self.matrix, self.solution, self.inverse, self.low, self.high, self.reach, self.penalty = (
+            x.nan_to_num().clamp(-LARGEST, LARGEST).float().contiguous() for x in tables
+        )
+        place = torch.arange(len(low), device=low.device) - horizon * len(self.columns)
+        self._first = (place >= 0) & (place < 2 * len(eye)) & (place % len(eye) < len(half))  # the first move's rows
+        self._fixed = (place >= 2 * len(eye)) & self.stepped[place % len(half)]  # the sums of actions with levels
+        self.beam = (
+            BeamSearch(problem.levels, self._actions, responses.float(), moving.float()) if problem.levels else None
+        )
+        # A beam cannot see that buying now saves later, so with prices it follows the relaxed plan's outputs.
+        self.follow = (cost / deviation * self.limited * bool(self.economic)).float()
+
+    @torch.no_grad()
+    def __call__(self, z: Tensor, start: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """z[B,Z] and the normalised action[B,A] now -> two plans[B,H,A].
+
+        The second is the best. In the first, actions with levels are held, and if no others are mixed in, all are.
+        """
+        if levels := self._problem.levels:
+            start = self._actions.encode(levels.nearest(self._actions.decode(start)))
+        held, count = start[:, None].expand(-1, self.horizon, -1), self.horizon * len(self.columns)
+        low, high, reach, gradient = self._rows(z, held, context)
+
+        def solve(low: Tensor, high: Tensor) -> Tensor:
+            return self._iterate(self.matrix, self.solution, gradient, low, high, reach, self.iterations).nan_to_num(
+                0, 0, 0
+            )
+
+        def changes(moves: Tensor) -> Tensor:
+            return self.steps @ moves.unflatten(1, (len(self.times), -1))
+
+        def by_step(rows: Tensor) -> Tensor:
+            return rows[:, :count].unflatten(1, (self.horizon, -1))
+
+        moves = solve(low, high)
+        if not self.beam:
+            return held, held + changes(moves)
+        relaxed, lowest, highest = by_step(moves @ self.matrix), by_step(low), by_step(high)
+
+        def stage_cost(outputs: Tensor, h: int) -> Tensor:
+            beyond = (outputs - outputs.clamp(lowest[:, h, None], highest[:, h, None])).abs()
+            return beyond @ self.penalty[: len(self.columns)] + (outputs - relaxed[:, h, None]).abs() @ self.follow
+
+        assert context.ages is not None
+        continuous = by_step((moves * ~self.stepped.repeat(len(self.times))) @ self.matrix)
+        plan, outputs = self.beam(continuous, start, context.ages, stage_cost)
+        if not self.mixed:
+            return held, plan
+        low, high = low.where(~self._fixed, 0), high.where(~self._fixed, 0)
+        effect = pad((outputs - continuous).flatten(1), (0, low.shape[1] - count))
+        still, moved = (changes(solve(low - shift, high - shift)) * ~self.stepped for shift in (0, effect))
+        return held + still, plan + moved
+
+    def _rows(self, z: Tensor, held: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """What the solver takes of this decision, from the free response to the plan held[B,H,A]."""
+        paths = self._violations.imagination.rollout(z, held[:, None], None, False, context.preview)
+        obs = self._model.output(paths.states)[:, :, :, 0, 0].mean(1).transpose(0, 1)  # [B,H+1,O]
+        free, none = obs[:, 1:, self.columns], z.new_zeros(len(z), len(self.inverse))
+        if self.tracking:
+            errors = free[..., : len(self.tracked)] - obs[:, :-1, self.tracking.setpoints]
+            if self.tracking.periods is not None:
+                errors = errors - whole_periods(errors[:, :1], self.tracking.periods)
+            free = torch.cat([errors, free[..., len(self.tracked) :]], 2)
+        offsets = torch.cat([free.flatten(1), none, none, held[:, 0].repeat(1, len(self.times))], 1)
+        low, high, reach, gradient = self.low - offsets, self.high - offsets, self.reach.expand(len(z), -1), none
+        if self._limits:
+            margins = self._violations.margins(self.horizon, context)[..., self.columns] * self.limited
+            margins, middle = pad(margins.transpose(0, 1).flatten(1), (0, 3 * none.shape[1])), (low + high) / 2
+            low, high = (low + margins).minimum(middle), (high - margins).maximum(middle)
+        if self.economic:
+            prices = self.steps.T @ obs[:, :-1, self.economic.prices]
+            gradient = (
+                -(pad(prices, (0, held.shape[2] - prices.shape[2])) * self._actions.half).flatten(1) @ self.inverse
+            )
+        if context.previous is not None:
+            reach = reach.where(~(self._first & context.previous[:, :1].isnan()), 0)
+        return low, high, reach, gradient
+
+
+def _block_starts(horizon: int) -> list[int]:
+    """The steps at which a plan may move. Their spacing starts at 1, and grows geometrically."""
+    growth = 1.0
+    while sum(growth**k for k in range(_MOVES)) < horizon:
+        growth += 0.005
+    return [int(sum(growth**k for k in range(count))) for count in range(min(_MOVES, horizon))]
