@@ -6,6 +6,7 @@ noise, and a simulation by feedback. This lies between the two, wherever the dat
 
 import copy
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -46,9 +47,13 @@ def fit(physics: Physics, source: Sampler, stack: Regressors) -> None:
     def residuals(length: int, scale: Tensor, parameters: Tensor) -> Tensor:
         return (innovations(parameters, length) / scale).flatten()
 
-    def jacobian(function: partial, parameters: Tensor, errors: Tensor) -> Tensor:
-        sizes = _STEP * parameters.abs().where(parameters != 0, 1)
-        return torch.stack([function(parameters + step) - errors for step in sizes.diag()], 1) / sizes
+    def cost(function: partial, parameters: Tensor) -> float:
+        return float(function(parameters).square().sum())
+
+    def linearised(function: partial, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        sizes, errors = _STEP * parameters.abs().where(parameters != 0, 1), function(parameters)
+        jacobian = torch.stack([function(parameters + step) - errors for step in sizes.diag()], 1) / sizes
+        return jacobian.T @ jacobian, jacobian.T @ errors
 
     if not physics.next_outputs(module, obs[:, 0], actions[:, 0]).isfinite().any(0).all():
         raise UserError("model.physics gives NaN or infinity on all of the data: check its parameters' first values")
@@ -56,6 +61,7 @@ def fit(physics: Physics, source: Sampler, stack: Regressors) -> None:
     for length in (1, _LENGTH, _LENGTH):
         scale = innovations(start, length).square().mean((0, 1)).sqrt() + 1e-9 * obs[..., outputs].abs().max() + 1e-30
         function = partial(residuals, length, scale)
-        start = levenberg_marquardt(function, partial(jacobian, function), start, _ITERATIONS)
+        steps_down = levenberg_marquardt(partial(cost, function), partial(linearised, function), start)
+        *_, start = start, *islice(steps_down, _ITERATIONS)
     for name, fitted in zip(physics.fitted, start[: -len(outputs)].split([w.numel() for w in weights]), strict=True):
         physics.module.get_parameter(name).view(-1).copy_(fitted)

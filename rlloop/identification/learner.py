@@ -69,7 +69,10 @@ class NominalLearner(DynamicsLearner):
 
     def score(self, source: Sampler) -> Metrics:
         """Also forecasts these rows, which sets `trust` and the errors that limits allow for."""
-        model, real = self._model, self._experience.encoded(source.stretches(_STARTS, self._horizon))
+        model, stored = self._model, source.stretches(_STARTS, self._horizon)
+        real = self._experience.encoded(stored)
+        if stored.past is not None and (whole := stored.past[:, :1, -1, :1].isfinite()).any():
+            real = real._replace(mask=real.mask & whole.to(model.device))  # a made-up past would count as model error
         seen, start = model.output(real.next_states), real.states[:, 0]
         seen = model.nearest(
             seen, model.output(start)[:, None] + self._stack.change(real.states, real.next_states).cumsum(1)

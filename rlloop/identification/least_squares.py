@@ -1,28 +1,34 @@
 """Nonlinear least squares by Levenberg-Marquardt, with Marquardt's scaling (More, 1978)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-_TOLERANCE, _TRIES = 1e-5, 12  # the relative gain at which it stops; dampings tried in one iteration
+_TRIES = 10  # dampings in one iteration
 
 
 def levenberg_marquardt(
-    residuals: Callable[[Tensor], Tensor], jacobian: Callable[[Tensor, Tensor], Tensor], start: Tensor, iterations: int
-) -> Tensor:
-    """`residuals` maps parameters[P] to [M], and `jacobian` maps those two to [M,P]."""
-    parameters, errors, damping = start, residuals(start), 1e-2
-    for _ in range(iterations):
-        matrix, cost = jacobian(parameters, errors).nan_to_num(0, 0, 0), errors @ errors
-        curvature, gradient = matrix.T @ matrix, matrix.T @ errors
-        scale = torch.diag(curvature.diagonal() + 1e-12 * curvature.diagonal().max() + 1e-300)
-        for _ in range(_TRIES):
-            trial = parameters - torch.linalg.solve(curvature + damping * scale, gradient)
-            if (tried := residuals(trial)) @ tried < cost:
-                parameters, errors, damping = trial, tried, max(damping / 5, 1e-10)
+    cost: Callable[[Tensor], float],
+    linearised: Callable[[Tensor], tuple[Tensor, Tensor]],
+    start: Tensor,
+    tolerance: float = 1e-5,
+) -> Iterator[Tensor]:
+    """Gives each better parameters[P], until a step gains less than `tolerance` of the cost.
+
+    `cost` is the sum of squared residuals r, and `linearised` gives J'J[P,P] and J'r[P] for their Jacobian J.
+    """
+    parameters, least, damping = start, cost(start), 1e-3
+    while True:
+        (curvature, gradient), before = (x.nan_to_num(0, 0, 0) for x in linearised(parameters)), least
+        scale = (curvature.diagonal() + 1e-14 * curvature.diagonal().max() + 1e-300).rsqrt()
+        values, vectors = torch.linalg.eigh(scale[:, None] * curvature * scale)
+        for attempt in range(_TRIES):
+            trial = parameters - scale * (vectors @ (vectors.T @ (scale * gradient) / (values.abs() + damping)))
+            if (tried := cost(trial)) < least:
+                parameters, least, damping = trial, tried, max(damping / (3 if attempt else 10), 1e-12)
+                yield parameters
                 break
-            damping *= 5
-        if not errors @ errors < (1 - _TOLERANCE) * cost:
-            break
-    return parameters
+            damping *= 3 * 2**attempt
+        if not least < (1 - tolerance * (damping < 1e-4)) * before:
+            return

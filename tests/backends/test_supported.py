@@ -30,7 +30,9 @@ class Effort:
 def test_a_new_cost_term(more, monkeypatch):
     make = agent.make_problem
     monkeypatch.setattr(agent, "make_problem", lambda *x: replace(make(*x), costs=(*make(*x).costs, Effort(0.6))))
-    controller = learn("Point-v0", "run", "value=none", "planner.population=256", "planner.iterations=4", *more)
+    controller = learn(
+        "Point-v0", "run", "value=none", "planner.population=256", "planner.iterations=12", "planner.min_std=0.1", *more
+    )
     assert controller._parts.backend.name == "fused" and controller.act([0, 0]) == pytest.approx(0.6, abs=0.1)
     with pytest.raises(rlloop.UserError, match="cannot hold this Effort"):
         numbers_of(Portable(controller))

@@ -1,7 +1,6 @@
 """Which recipe an env gets, and what the one with a value of actions learns."""
 
 import itertools
-from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
@@ -12,7 +11,6 @@ import yaml
 from gymnasium import spaces
 from gymnasium.wrappers import TransformReward
 from helpers import ACTIONS, POINT, TINY, call, first_decision, make_parts, refusal, settings, training_state
-from rlloop.build.values import KINDS
 
 import rlloop
 from rlloop import ReplayBuffer, train
@@ -202,7 +200,7 @@ def test_a_run_goes_on_as_it_began_when_the_recipe_has_changed(monkeypatch):
     command = [*POINT, ACTIONS, "hydra.run.dir=run"]
     call(train, *command, "steps=30")
     call(train, *command, "hydra.run.dir=whole")
-    monkeypatch.setitem(KINDS, "action", replace(KINDS["action"], recipe=lambda *_: {"explore.noise": 0.5}))
+    monkeypatch.setattr("rlloop.config.settling.leading_recipe", lambda *_: {"explore.noise": 0.5})
     with pytest.warns(UserWarning, match=r"as it began, with .*explore.noise=0.2"):
         call(train, *command)
     assert training_state("run") == training_state("whole")

@@ -31,12 +31,12 @@ def run_of(tmp_path_factory):
     return fitted
 
 
-def played(plant, controller, preview=True):
+def played(plant, controller, seeds=SEEDS):
     def start():
         controller.reset()
-        return lambda obs, last: controller.act(obs, last, plant.preview() if preview else None)
+        return lambda obs, last: controller.act(obs, last, plant.preview())
 
-    return operate(plant, start, SEEDS)
+    return operate(plant, start, seeds)
 
 
 @pytest.mark.parametrize(("name", "most"), [("Batch", 0.9), ("Column", 0.8), ("Building", 1.1), ("HeatPump", 1.1)])
@@ -105,9 +105,8 @@ def test_the_higher_priority_is_kept_where_both_cannot_be(priority, kept, backen
     limits = {"low": [0.97], "high": [None, 2e4], "move": [1, 1e-6], "priority": priority}
     controller, plant = rlloop.load(run_of("Column"), overrides={"limits": limits, "backend": backend}), SUITE["Column"]
     obs = plant.reset(seed=0)[0]
-    for _ in range(49):
-        obs = plant.step(controller.act(obs, plant.u))[0]
-    assert (plant.y[0] > 0.97, plant.y[1] < 2e4) == (kept == 0, kept == 1)
+    top, bottom = np.median([(obs := plant.step(controller.act(obs, plant.u))[0])[:2] for _ in range(49)][20:], 0)
+    assert (top > 0.97, bottom < 2e4) == (kept == 0, kept == 1)
 
 
 def test_priorities_rank_any_size_of_violation_on_known_dynamics():
