@@ -74,6 +74,7 @@ model:
   kwargs: {}
   history: auto
   linear: auto
+  method: auto
   resolution: auto
   code: auto
   members: auto

@@ -133,12 +133,16 @@ class Controller:
             self._warned = True
             warnings.warn("this model has memory, and without past= the plant is taken to be at rest", stacklevel=2)
         with agent.turn.lock, self._computing(), torch.no_grad():
-            start = agent.model.encode(torch.tensor(reader.supposed(obs, self._last_reading), device=agent.device))
-            z = agent.model.from_past(start, reader.past(past, agent.model.history - 1))
+            earlier = reader.past(past, agent.model.lookback)
+            start = agent.model.encode(
+                torch.tensor(reader.supposed(obs, self._last_reading, earlier), device=agent.device)
+            )
+            z = agent.model.from_past(start, earlier)
             ahead, now = reader.preview(preview, len(given)), agent.model.output(z)
             known = None if ahead is None else agent.model.nearest(torch.tensor(ahead, device=agent.device), now)
             encoded, *outcome = agent.imagination.forecast(z, given[None], Context(preview=known))
-            encoded = encoded + (start - now)  # back in the reading's own turn, if it wraps
+            if agent.problem.signals.periods:  # back in the reading's own turn
+                encoded = encoded + (start - now)
             seen, rewards, ended = (x[:, 0].cpu().numpy() for x in (agent.model.decode(encoded), *outcome))
         return Forecast(seen[:, 1:].copy(), rewards.copy(), ended.copy())
 

@@ -75,6 +75,11 @@ class Model(Protocol):
     members: int = 1
     history: int = 1  # decisions that a state is made from
 
+    @property
+    def lookback(self) -> int:
+        """The most earlier rows that `from_past` can use, for one observation."""
+        return self.history - 1
+
     def step(self, z: Tensor, action: Tensor, noise: Tensor | None) -> Prediction:
         """z[E,M,Z], the normalised action[E,M,A], standard normal noise[E,M,Z] or None for the mean."""
 
@@ -138,6 +143,10 @@ class Sampler(Protocol):
 
     def __len__(self) -> int: ...
 
+    @property
+    def added(self) -> int:
+        """Rows ever stored, overwritten ones included."""
+
     def draw(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
         """Row numbers, with replacement."""
 
@@ -153,6 +162,9 @@ class Sampler(Protocol):
 
     def newest(self, count: int) -> Self:
         """Of all that are stored."""
+
+    def in_order(self, count: int) -> tuple[Steps, Tensor]:
+        """The newest of all that are stored, each episode's together and with no past, and their places[M] in time."""
 
     def near_ends(self) -> Self:
         """The rows that terminate, or whose next row does: both sides of the boundary."""

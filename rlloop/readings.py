@@ -37,9 +37,12 @@ class Reader:
         flat = self._flat(obs, batch)
         return flat if self._tolerant else self._in_range(flat, last, self._ranges.array, name)
 
-    def supposed(self, obs: Any, last: np.ndarray | None) -> np.ndarray:
+    def supposed(self, obs: Any, last: np.ndarray | None, past: torch.Tensor | None = None) -> np.ndarray:
         """-> [1,O]. A forecast moves nothing, so it may start far from the data."""
-        return self._in_range(self._flat(obs, False), last, self._ranges.stated, "the observation")
+        flat = self._flat(obs, False)
+        known = flat if past is None else self._filled(flat, past[0, :, : flat.shape[1]].cpu().numpy())
+        self._in_range(known, last, self._ranges.stated, "the observation")
+        return flat
 
     def read_back(self, action: Any, last: np.ndarray) -> tuple[np.ndarray, bool]:
         """What the actuator says it did, after last[1,V] -> the action[1,V] to go by, and whether that is the same."""
@@ -74,13 +77,19 @@ class Reader:
         actions = self.actions(past[1], "past")
         given = [past[0]] if isinstance(past[0], Mapping) else past[0]
         readings = np.concatenate([self._flat(obs, isinstance(past[0], Mapping)) for obs in given])
-        self._in_range(readings, np.roll(readings, 1, 0) if len(readings) > 1 else None, self._ranges.stated, "past")
+        known = self._filled(readings, readings[-lags:])
+        self._in_range(known, np.roll(known, 1, 0) if len(known) > 1 else None, self._ranges.stated, "past")
         if len(readings) != len(actions):
             raise UserError(f"past has {len(readings)} readings and {len(actions)} actions: give one after each")
         readings = self._model.encode(torch.tensor(readings, device=self._actions.device)).cpu().numpy()
         table = np.full((1, lags, readings.shape[1] + actions.shape[1]), np.nan, np.float32)
         table[0, : len(actions)] = np.concatenate([readings, actions], 1)[::-1][:lags]
         return torch.from_numpy(table).to(self._actions.device)
+
+    def _filled(self, readings: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """readings[K,O], for the range check. A filter predicts through NaN, if any of others[*,O] is a number."""
+        filters = self._model.lookback >= self._model.history
+        return np.where(np.isnan(readings), np.fmax.reduce(others), readings) if filters else readings
 
     def _rows(self, actions: Any, name: str) -> np.ndarray:
         try:

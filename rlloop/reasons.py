@@ -49,7 +49,9 @@ class Explainer:
         actions[0] = decision.action[0]  # the same, but for rounding
         plan = np.array([agent.actions.to_env(action) for action in actions])
         centre, width = agent.model.output(paths.states[1:, :, 0, 0, 0]).mean(1), paths.rewards.new_zeros(())
-        rejected = [agent.names[i] if agent.names else int(i) for i in agent.missed(decision.carry)[0].nonzero()[0]]
+        rejected = [
+            agent.names[i] if agent.names else int(i) for i in (agent.missed(decision.carry)[0] >= 1).nonzero()[0]
+        ]
         before = None if rejected else before
         if parts.model and agent.problem.signals.periods:  # back in the reading's own turn, if it wraps
             start = parts.model.output(paths.states[0, 0, 0, 0, 0])
@@ -91,8 +93,11 @@ class Explainer:
             )
             miss = (seen - forecast.centre[0])[0].abs()
             miss /= intervals.half_widths(forecast)[0, 0] + 1e-30
-            self._errors = (1 - _RECENT) * self._errors + _RECENT * miss.clamp_max(STARTLING) / intervals.usual
+            read = ~miss.isnan()  # an analyser's sample may not be due
+            self._errors = self._errors + _RECENT * (miss.clamp_max(STARTLING) / intervals.usual - self._errors).where(
+                read, 0
+            )
             # Adaptive conformal inference (Gibbs and Candes, 2021): a miss widens the next, and a hit narrows them.
             missed = (miss > self._stretch).float() - (1 - COVERAGE)
-            self._stretch = (self._stretch * (_ADAPT * missed).exp()).clamp(_LEAST, _MOST)
+            self._stretch = (self._stretch * (_ADAPT * missed * read).exp()).clamp(_LEAST, _MOST)
         return float((self._errors * torch.ones_like(intervals.usual))[intervals.usual > 0].square().mean().sqrt())

@@ -43,7 +43,7 @@ def test_only_a_reset_frees_the_first_move():
     assert np.abs(np.diff(np.concatenate(moves))).max() <= 2
     with rlloop.online(*SPACES, settings) as agent:
         agent.reset()
-        assert np.isnan(agent._actor.explorer.last.action).all()
+        assert np.isnan(agent._behaviour.explorer.last.action).all()
 
 
 def test_a_controller_from_a_short_log_goes_on_controlling_and_its_limit_can_be_tightened():

@@ -59,9 +59,9 @@ def test_old_optimiser_states_keep_their_meaning(run):
         read(FIXTURES / run / "checkpoint.pt")["training"]["learning"]["optimisers"]
         for read in (torch.load, checkpoint.read)
     )
-    for name in ("model.adam", "value.critics", "value.prior"):
+    for name, then in (("model.adam",) * 2, ("value.critics",) * 2, ("value.actor", "value.prior")):
         bias = 1 - torch.tensor([[0.9], [0.99]]) ** now[f"{name}.steps"]
         kept, old = (
-            (x[:, x[1] > 0]) for x in (now[f"{name}.moments"], stored[f"{name}.moments"])
+            (x[:, x[1] > 0]) for x in (now[f"{name}.moments"], stored[f"{then}.moments"])
         )  # critics have grown
         torch.testing.assert_close(kept / bias, old)

@@ -89,8 +89,8 @@ class Agent:
 
     def verify(self, now: Situation, decision: Decision, strict: bool = True) -> None:
         """Raises if the decision must not be applied. Unless `strict`, a simulator may take an arbitrary action."""
-        if self.gate is not None and max(self.missed(decision.carry).flat) > self.gate.max_missing:
-            row, column = np.argwhere(self.missed(decision.carry) > self.gate.max_missing)[0]
+        if self.gate is not None and max(self.missed(decision.carry).flat) >= self.gate.max_missing + 1:
+            row, column = np.argwhere(self.missed(decision.carry) >= self.gate.max_missing + 1)[0]
             allowed = f"more than signals.max_missing={self.gate.max_missing} readings in a row are missing"
             raise UserError(
                 f"the observation has {now.obs[row, column]:g} in {self.name_of(column)}, which is not believed, and "

@@ -67,14 +67,15 @@ class LinearMPC:
     @staticmethod
     def suits(problem: Problem) -> bool:
         """Whether it knows what the problem is mainly about."""
-        return not problem.learned_reward and UserReward not in map(type, problem.costs)
+        known = UserReward not in map(type, problem.costs) and all(type(term) is Bounds for term in problem.on_states)
+        return known and not problem.learned_reward
 
     def refresh(self) -> None:
         """Factorises. Call it when the model has changed."""
         model, problem, arx, horizon = self._model, self._problem, self._model.arx, self.horizon
         assert arx is not None
         half, deviation = self._actions.half.double(), 1 / model.output(model.inputs.inverse).double()[self.columns]
-        responses = step_responses(arx.coefficients.double(), arx.layout, horizon)[..., self.columns].mT
+        responses = step_responses(arx.linear(), arx.layout, horizon)[..., self.columns].mT
         responses = responses.nan_to_num().clamp(-1e15, 1e15) * (half > 0)
         effects = torch.stack([torch.cat([0 * responses[:t], responses[: horizon - t]]) for t in self.times], 2)
         weights = self.tracking.weights.tolist() if self.tracking else []

@@ -16,6 +16,7 @@ from rlloop.envs.actions import Actions, BoxActions
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
 from rlloop.models.history import EDGE
 from rlloop.models.mlp import MLP
+from rlloop.models.nominal import NARX
 from rlloop.protocols import Trajectories
 
 _NO_NOISE = np.zeros((0, 1, 1, 1, 1), np.float32)
@@ -61,7 +62,7 @@ class FusedRollout:
             raise ValueError(f"actions {tuple(actions.shape)} do not fit states {tuple(z.shape)} and this model")
         rows = batch * particles * count
         out = torch.empty(
-            self._members, horizon + 1, n_state + n_action + 3, -(-rows // TILE) * TILE, dtype=torch.float32
+            self._distinct(noise), horizon + 1, n_state + n_action + 3, -(-rows // TILE) * TILE, dtype=torch.float32
         ).numpy()
         arguments = (
             self.actor if follow_actor else self._no_actor,
@@ -78,7 +79,12 @@ class FusedRollout:
         view = out[..., :rows].reshape(*out.shape[:3], batch, particles, count).transpose(1, 0, 3, 4, 5, 2)
         steps = view[:-1]
         columns = (view[..., :n_state], steps[..., n_state:-3], steps[..., -3], steps[..., -2], steps[..., -1])
-        return Trajectories(*map(torch.from_numpy, columns))
+        members = 1 if first_only else self._members
+        return Trajectories(*(torch.from_numpy(x).expand(-1, members, *x.shape[2:]) for x in columns))
+
+    def _distinct(self, noise: Tensor | None) -> int:
+        """The members that can differ."""
+        return self._members
 
     def _run(self, preview: np.ndarray, *arguments: Any) -> None:
         assert not len(preview)  # only signals have one, and they need a nominal model
@@ -104,11 +110,34 @@ class FusedARXRollout(FusedRollout):
         super().__init__(model, actions, value)
         assert model.observer is not None
         arx, stack, self._consulted = model.observer.arx, model.observer.stack, model.consults_network
-        tensors = (arx.centre, arx.coefficients, arx.drift, model.trust.view(1), stack.moving, *stack.spans())
+        tensors = (
+            arx.centre,
+            arx.coefficients,
+            arx.drift,
+            model.trust.view(1),
+            stack.moving,
+            stack.kept,
+            *stack.spans(),
+        )
         self._arx = (*(x.numpy() for x in tensors), EDGE, model.history)
+        none = torch.zeros(len(arx.centre), 0), torch.zeros(0, 1), torch.zeros(4, 0)
+        self._narx = tuple(
+            x.float().numpy() for x in ((arx.hidden, arx.readout, arx.units) if isinstance(arx, NARX) else none)
+        )
+
+    def _distinct(self, noise: Tensor | None) -> int:
+        return self._members if self._consulted() or noise is not None else 1
 
     def _run(self, preview: np.ndarray, *arguments: Any) -> None:
-        unroll_arx(self.model, self._arx, preview, *arguments, self._consulted() or len(arguments[3]) > 0)
+        unroll_arx(
+            self.model,
+            self._arx,
+            self._narx,
+            preview,
+            *arguments,
+            self._consulted() or len(arguments[3]) > 0,
+            self._members,
+        )
 
 
 def _grid(actions: Actions) -> np.ndarray:

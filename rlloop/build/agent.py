@@ -80,7 +80,7 @@ def build(
     if learned is not None:
         learned.net, intervals = backend.network(learned.net), Intervals(learned)
         if learned.observer:
-            learned.observer.gate = make_gate(config, observation_space, signals, ranges)
+            learned.observer.gate = make_gate(config, observation_space, signals, ranges, learned.observer.arx)
         if config.value.learned:
             settings = (config.value.hidden, rng, backend.network, config.value.pessimism, config.value.leads)
             value = (DiscreteActorCritic if actions.groups else ActorCritic)(learned, actions, *settings)

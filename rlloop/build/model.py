@@ -13,21 +13,23 @@ from rlloop.envs.spaces import is_discrete, leaves
 from rlloop.models.encoder import Encoder
 from rlloop.models.ensemble import Ensemble, Heads
 from rlloop.models.gate import Gate
-from rlloop.models.history import Differences, Layout, Regressors
+from rlloop.models.history import MAX_STATE, Differences, Layout, Regressors
 from rlloop.models.mlp import MLP
 from rlloop.models.modules import Modules
+from rlloop.models.nominal import ARX, NARX
 from rlloop.models.ranges import Ranges
 from rlloop.support.errors import UserError
 from rlloop.support.seeding import derive_seed
 
-_MAX_STATE = 2048  # numbers, over the whole history
-
 
 def make_stack(config: Config, signals: Roles, actions: Actions) -> Differences | Regressors:
-    model, layout = config.model, Layout(signals, actions.size, config.model.history)
+    model, layout = (
+        config.model,
+        Layout(signals, actions.size, config.model.history, config.model.method == "prediction_error"),
+    )
     size = sum(layout.sizes if model.linear else layout.sizes[:-1])
-    if size > _MAX_STATE and (model.linear or model.history > 1):
-        raise UserError(f"with model.history, the state has {size:,} numbers; the limit is {_MAX_STATE:,}")
+    if size > MAX_STATE and (model.linear or model.history > 1):
+        raise UserError(f"with model.history, the state has {size:,} numbers; the limit is {MAX_STATE:,}")
     if model.linear:
         return Regressors(layout, actions, config.learns_reward)
     return Differences(signals.observed, model.history, actions)
@@ -45,14 +47,15 @@ def make_model(
     physics = None
     if model.physics and isinstance(stack, Regressors):
         physics = make_physics(model.physics, stack.layout, actions, rng.initial_seed())
-    return Ensemble(stack, actions, net, config.learns_reward, physics, encoder)
+    return Ensemble(stack, actions, net, config.learns_reward and not config.model_only, physics, encoder)
 
 
-def make_gate(config: Config, space: Space, signals: Roles, ranges: Ranges) -> Gate | None:
+def make_gate(config: Config, space: Space, signals: Roles, ranges: Ranges, arx: ARX) -> Gate | None:
     if not config.has_signals or config.signals.max_missing is None:
         return None
     flags = np.concatenate([np.full(spaces.flatdim(leaf), is_discrete(leaf)) for leaf in leaves(space)])
-    return Gate(ranges, np.isin(np.arange(len(flags)), signals.outputs) & ~flags, config.signals.max_missing)
+    judged = np.isin(np.arange(len(flags)), signals.outputs) & ~flags
+    return Gate(ranges, judged, config.signals.max_missing, arx.intervals if isinstance(arx, NARX) else None)
 
 
 def make_encoder(config: Config, space: Space, actions: Actions) -> Encoder | None:

@@ -13,6 +13,8 @@ from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.frames import FrameBuffer
 from rlloop.data.sampler import Uniform
 from rlloop.identification.learner import NominalLearner
+from rlloop.identification.predictor_learner import PredictorLearner
+from rlloop.models.nominal import NARX
 from rlloop.training.actor_critic import ActorCriticLearner
 from rlloop.training.calibration import Calibration
 from rlloop.training.dynamics import DynamicsLearner
@@ -57,7 +59,9 @@ def make_learning(parts: Parts, buffer: ReplayBuffer, policy: Policy | None = No
         holdout=config.offline.holdout,
         penalty=config.offline.penalty,
         side_by_side=torch.get_num_threads() > 1 and not config.value.imagined and bool(value and value.kernel),
-        calibration=Calibration(parts.intervals, agent.imagination, experience),
+        calibration=Calibration(
+            parts.intervals, agent.imagination, experience, not isinstance(model, PredictorLearner)
+        ),
         idling=None if config.dataset else Idling(experience, agent.actions.size),
         encoder=encoder,
     )
@@ -77,7 +81,10 @@ def build_learners(parts: Parts) -> tuple[DynamicsLearner, ActorCriticLearner | 
     m, value = config.model, _value_learner(parts, experience)
     settings = (experience, parts.backend, m.batch_size, m.learning_rate, m.weight_decay)
     if model.nominal:
-        return NominalLearner(model, parts.agent.imagination, config.planner.horizon, *settings), value
+        arguments = (model, parts.agent.imagination, config.planner.horizon, *settings)
+        if isinstance(model.arx, NARX) and parts.intervals:
+            return PredictorLearner(parts.intervals, m.sample_noise, *arguments), value
+        return NominalLearner(*arguments), value
     return DynamicsLearner(model, *settings, Spikes(model) if config.value.leads and not model.encoder else None), value
 
 

@@ -29,6 +29,7 @@ PLAIN: dict[str, Any] = {
     "planner.init_std": 2.0,
     "planner.std_ratio": 40.0,
     "model.history": 1,
+    "model.method": "least_squares",
     "model.linear": False,
     "model.resolution": 0,
     "model.code": 16,

@@ -79,6 +79,7 @@ class ModelConfig:
     kwargs: dict[str, Any]
     history: Annotated[Whole, within(1, 256)]
     linear: StrictBool
+    method: Literal["least_squares", "prediction_error"]
     resolution: Annotated[Whole, within(0, 128)]
     code: Annotated[Whole, within(1, 512)]
     members: Annotated[Whole, within(1, 1024)]

@@ -58,6 +58,8 @@ def settle(
         config = config.following({"discount": 1.0})
     if (plant or config.model.physics) and not config.model.linear:
         raise UserError("model.physics, signals.* and tables need model.linear=true")
+    if config.model.method == "prediction_error" and not config.from_table:
+        raise UserError("model.method=prediction_error needs a table as dataset=")
     today, kept = dotted(config.plain()), config.following(begun)
     changes = [f"{key}={value}" for key, value in dotted(kept.plain()).items() if value != today.get(key)]
     if changes and earlier and not fixed_differences(earlier, kept.plain(), bool(config.resume)):

@@ -13,6 +13,16 @@ from rlloop.protocols import Steps
 _BLOCKS = 4  # a share that is held out of one long episode comes in about this many blocks
 
 
+def held_out(episodes: list[int], share: float, rng: Generator) -> Tensor:
+    """[N] bool: about `share` of the rows of episodes of these lengths, as whole ones or as blocks of long ones."""
+    wanted, lengths = math.ceil(share * sum(episodes)), []
+    for length in episodes:
+        block = math.ceil(wanted / _BLOCKS) if length > wanted > 0 else length
+        lengths += [min(block, length - start) for start in range(0, length, block)]
+    count = min(max(round(share * len(lengths)), share > 0), len(lengths) - 1)
+    return (torch.randperm(len(lengths), generator=rng) < count).repeat_interleave(torch.tensor(lengths))
+
+
 class Uniform:
     """Draws evenly from the rows in `pool`, or from all that the buffer holds at the time."""
 
@@ -32,7 +42,6 @@ class Uniform:
 
     @property
     def added(self) -> int:
-        """Rows ever stored, overwritten ones included."""
         return self._buffer._added
 
     def draw(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
@@ -64,19 +73,18 @@ class Uniform:
     def newest(self, count: int) -> "Uniform":
         return self._part(self._buffer._newest(count))
 
+    def in_order(self, count: int) -> tuple[Steps, Tensor]:
+        rows, order = self._buffer._newest(count), self._buffer._by_episode()[0]
+        places = torch.full_like(order, -1).index_put((rows,), torch.arange(len(rows), device=rows.device))[order]
+        return Uniform(self._buffer, read=self._read).rows(order[places >= 0]), places[places >= 0]
+
     def near_ends(self) -> "Uniform":
         return self._part(self._buffer._near_ends(self._pool))
 
     def hold_out(self, share: float, rng: Generator) -> tuple["Uniform", "Uniform"]:
-        """The rows to train on, and about `share` of all rows: whole episodes, or blocks of those too long for it."""
+        """The rows to train on, and those that are `held_out`."""
         order, episodes = self._buffer._by_episode()
-        wanted, lengths = math.ceil(share * len(order)), []
-        for length in episodes:
-            block = math.ceil(wanted / _BLOCKS) if length > wanted > 0 else length
-            lengths += [min(block, length - start) for start in range(0, length, block)]
-        count = min(max(round(share * len(lengths)), share > 0), len(lengths) - 1)
-        chosen = torch.randperm(len(lengths), generator=rng) < count
-        held = chosen.repeat_interleave(torch.tensor(lengths)).to(order.device)
+        held = held_out(episodes, share, rng).to(order.device)
         return self._part(order[~held]), self._part(order[held])
 
     def _part(self, pool: Tensor) -> "Uniform":

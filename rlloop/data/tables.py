@@ -38,11 +38,25 @@ class Log(NamedTuple):
     total: int  # rows read, the others included
     sample_time: float | None
     left_out: list[dict[str, Any]]  # stretches with a bad cell
+    read: np.ndarray  # [N,Y] as `measured`, for each output
+    intervals: np.ndarray  # [Y] the usual rows between two readings of each
 
     @property
     def known(self) -> np.ndarray:
         """[N]: whether the step to the next row was measured at both ends."""
         return np.append((self.ages[1:] > 0) & self.measured[1:] & self.measured[:-1], False)
+
+    def at_readings(self) -> "Log":
+        """At the pace of the output that is measured least often, with the actions' means between its readings."""
+        if self.intervals.max() == 1:
+            return self
+        rows = np.flatnonzero(self.read[:, self.intervals.argmax()])
+        actions = np.add.reduceat(self.actions, rows) / np.diff(rows, append=len(self.obs))[:, None]
+        slow = self._replace(
+            **{name: getattr(self, name)[rows] for name in ("obs", "rewards", "ends", "numbers", "read")}
+        )
+        ages = ages_of(np.diff(self.ages[rows]) == np.diff(rows))
+        return slow._replace(actions=actions, ages=ages, measured=ages >= 0, intervals=self.intervals * 0 + 1)
 
     def unwrapped(self, signals: Signals) -> np.ndarray:
         """The observations[N,O], with no jump where a reading wraps."""
@@ -107,12 +121,19 @@ class Table(Dataset):
         if signals.reward:
             causes[error_codes(table[:, width]) & ~ends, width] = OUT_OF_RANGE
         measured = ~causes.any(1) & np.isfinite(rows.times)
-        if (count := (joined & measured[:-1] & measured[1:]).sum()) < max(_FEWEST, joined.sum() / 10):
+        read, timed = causes[:, : len(signals.outputs)] == 0, np.isfinite(rows.times)
+        intervals = np.array([_interval(column != UNREAD) for column in causes.T[: read.shape[1]]])
+        filled = self._interpolate(table, causes, timed, joined, intervals)
+        causes[:, : read.shape[1]][filled & (intervals > 1) & (causes[:, : read.shape[1]] == UNREAD)] = (
+            0  # none was due
+        )
+        sound, fewest = ~causes.any(1) & timed, _FEWEST * intervals.max()
+        if (count := (joined & sound[:-1] & sound[1:]).sum()) < max(fewest, joined.sum() / 10):
             worst = int((causes > 0).sum(0).argmax())
             bad = causes[causes[:, worst] > 0, worst]
             why = f": {names[worst]} {CAUSES[np.bincount(bad).argmax()]} in {len(bad):,} rows" if len(bad) else ""
-            raise UserError(f"only {count} of its rows follow a readable one, and it needs {_FEWEST}, and a tenth{why}")
-        usable = measured | self._interpolate(table, causes, measured, joined)
+            raise UserError(f"only {count} of its rows follow a readable one, and it needs {fewest}, and a tenth{why}")
+        usable = (read | filled).all(1) & ~causes[:, read.shape[1] :].any(1) & timed
         joined &= usable[:-1] & usable[1:]
         obs, actions, rest = np.split(table[usable], [observed, width], 1)
         if (still := np.ptp(actions, axis=0) == 0).any():
@@ -120,27 +141,38 @@ class Table(Dataset):
         rewards = rest[:, 0] if signals.reward else np.zeros(len(obs))
         kept = (x[usable] for x in (ends, ages_of(joined), measured, rows.numbers))
         left_out = self._stretches(rows, np.column_stack([causes, np.isnan(rows.times) * UNREAD]), [*names, clock])
-        log = Log(obs, actions, rewards, *kept, len(table), usual if signals.clock else None, left_out)  # type: ignore[call-arg]
+        log = Log(
+            obs,
+            actions,
+            rewards,
+            *kept,
+            len(table),
+            usual if signals.clock else None,
+            left_out,
+            read[usable],
+            intervals,
+        )  # type: ignore[call-arg]
         if actions_are_late(log.unwrapped(signals), actions, log.known):
             raise UserError("its actions are a row late: a row must hold the action that came after its reading")
         return log
 
     def _interpolate(
-        self, table: np.ndarray, causes: np.ndarray, measured: np.ndarray, joined: np.ndarray
+        self, table: np.ndarray, causes: np.ndarray, timed: np.ndarray, joined: np.ndarray, intervals: np.ndarray
     ) -> np.ndarray:
-        """Fills short gaps in the outputs, so that the rows after them keep their past. Gives the rows filled."""
-        signals, count, filled = self.signals, len(self.signals.outputs), np.zeros(len(table), bool)
-        inside = np.pad(joined, 1)
-        for start, end in () if signals.reward else runs(~measured):  # a reward may be made of the bad reading
-            if end - start <= (signals.max_missing or 0) and inside[start : end + 1].all():
-                filled[start:end] = not causes[start:end, count:].any()
-        periods = signals.by_column("periods", signals.observed)
-        for i in range(count if filled.any() else 0):
-            good, wanted = np.flatnonzero(causes[:, i] == 0), np.flatnonzero(filled & (causes[:, i] > 0))
-            values = np.unwrap(table[good, i], period=periods[i]) if i in periods else table[good, i]
-            table[wanted, i] = (
-                np.interp(wanted, good, values) % periods[i] if i in periods else np.interp(wanted, good, values)
-            )
+        """Fills short gaps in the outputs, so that the rows after them keep their past. Gives the cells[N,Y] filled."""
+        signals, count = self.signals, len(intervals)
+        filled, inside = np.zeros((len(table), count), bool), np.pad(joined, 1)
+        sound, periods = timed & ~causes[:, count:].any(1), signals.by_column("periods", signals.observed)
+        for i, interval in enumerate(() if signals.reward else intervals):  # a reward may be made of the bad reading
+            longest, good = ((signals.max_missing or 0) + 1) * interval - 1, np.flatnonzero(causes[:, i] == 0)
+            for start, end in runs(causes[:, i] > 0):
+                filled[start:end, i] = (
+                    end - start <= longest and inside[start : end + 1].all() and sound[start:end].all()
+                )
+            if len(wanted := np.flatnonzero(filled[:, i])):
+                values = np.unwrap(table[good, i], period=periods[i]) if i in periods else table[good, i]
+                between = np.interp(wanted, good, values)
+                table[wanted, i] = between % periods[i] if i in periods else between
         return filled
 
     def _stretches(self, rows: _Rows, causes: np.ndarray, names: list[str]) -> list[dict[str, Any]]:
@@ -172,8 +204,9 @@ class Table(Dataset):
 
     def counts(self) -> dict[str, Any]:
         log = self.log
-        follows = np.append(False, log.known[:-1])
-        used = log.known | log.ends | follows
+        known = log.known if log.intervals.max() == 1 else np.append(log.ages[1:] > 0, False)
+        follows = np.append(False, known[:-1])
+        used = known | log.ends | follows
         counts = {"rows_used": used.sum(), "rows_dropped": log.total - used.sum(), "segments": (used & ~follows).sum()}
         return {name: int(count) for name, count in counts.items()} | {"left_out": log.left_out}
 
@@ -236,6 +269,11 @@ class Table(Dataset):
         if min(back, forth) > len(clock) / 10:  # sorted by something else
             return rows.only(np.lexsort((clock, rows.episodes)))
         return rows.only(np.arange(len(clock))[:: -1 if back > forth else 1])
+
+
+def _interval(read: np.ndarray) -> int:
+    """read[N] -> the median rows between two readings."""
+    return int(np.median(np.diff(np.flatnonzero(read)))) if read.sum() > 1 else 1
 
 
 def _once(rows: _Rows) -> _Rows:

@@ -10,11 +10,11 @@ from rlloop.agent.objective import TIE, ExpectedReturn
 from rlloop.agent.violations import INNOVATION, PRIORITY
 from rlloop.deploy.portable import DRAWS, TABLE, Portable
 from rlloop.envs.actions import OVERTRAVEL, BoxActions
-from rlloop.models import gate, observer
+from rlloop.models import gate
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
 from rlloop.models.history import EDGE
 from rlloop.models.mlp import MLP
-from rlloop.models.nominal import ARX, Physics
+from rlloop.models.nominal import ARX, NARX, Physics
 from rlloop.models.ranges import LARGEST
 from rlloop.planners import CEM
 from rlloop.problem.constraints import LONG, Bounds, Levels, RateLimit
@@ -25,7 +25,7 @@ from rlloop.support.errors import UserError
 Numbers = dict[str, Any]  # whole numbers and floats become macros; tensors and lists, arrays
 _NOTHING = torch.zeros(0)  # for a part that the controller does not have
 # What the runtime has written out, by exact type. Only bounds may come more than once.
-_PARTS = (Ensemble, ARX, Physics, ActorCritic, DiscreteActorCritic, Problem, ExpectedReturn, type(None))
+_PARTS = (Ensemble, ARX, NARX, Physics, ActorCritic, DiscreteActorCritic, Problem, ExpectedReturn, type(None))
 _TERMS = (TrackingCost, EconomicCost, MoveCost, Bounds, RateLimit, Levels)
 _MOST_LANES, _TILE_FLOATS = 32, 2**13
 
@@ -45,7 +45,7 @@ def numbers_of(portable: Portable) -> Numbers:
     for kind in (*unknown, *(type(part) for part in parts if type(part) not in _PARTS)):
         raise UserError(f"format=c cannot hold this {kind.__name__}: use format=onnx")
     numbers: Numbers = {}
-    for section in (_model, _actions, _value, _costs, _limits, _search, _solver, _checks):
+    for section in (_model, _nominal, _actions, _value, _costs, _limits, _search, _solver, _checks):
         numbers |= section(portable)
     numbers["WIDEST"] = max(*numbers["MODEL_SIZES"][1:], *numbers["ACTOR_SIZES"][1:], *numbers["CRITIC_SIZES"][1:])
     lanes = min(_MOST_LANES, numbers["POPULATION"] if numbers["HORIZON"] else 1, _TILE_FLOATS // numbers["SIZE"])
@@ -76,13 +76,30 @@ def _model(portable: Portable) -> Numbers:
         "MEAN": model.inputs.mean,
         "INVERSE": model.inputs.inverse,
         **{f"TARGET_{name.upper()}": getattr(model.targets, name) for name in ("mean", "std", "inverse")},
-        **{"LOG_STD_LOW": LOG_STD_LOW, "LOG_STD_SPAN": LOG_STD_SPAN, "EDGE": EDGE, "OBSERVER_GAIN": observer.GAIN},
+        **{"LOG_STD_LOW": LOG_STD_LOW, "LOG_STD_SPAN": LOG_STD_SPAN, "EDGE": EDGE},
         **{"NOMINAL": stack is not None, "PHYSICS": model.physics is not None, "TRUST": float(model.trust)},
     }
-    names = {"LINEAR_CENTRE": "centre", "COEFFICIENTS": "coefficients", "DRIFT": "drift", "TO_REST": "to_rest"}
     spans, weights = stack.spans() if stack else (_NOTHING.long(), _NOTHING)
-    linear = {name: getattr(model.arx, attribute, _NOTHING) for name, attribute in names.items()}
-    return numbers | linear | {"SPANS": spans, "SPAN_WEIGHTS": weights, "MOVING": stack.moving if stack else _NOTHING}
+    return numbers | {"SPANS": spans, "SPAN_WEIGHTS": weights, "MOVING": stack.moving if stack else _NOTHING}
+
+
+def _nominal(portable: Portable) -> Numbers:
+    """Only the rows and the units that are in use, since a dead time leaves most without."""
+    observer, empty = getattr(portable.parts.model, "observer", None), torch.zeros(0, 0)
+    arx = observer.arx if observer else None
+    narx = arx if isinstance(arx, NARX) else None
+    coefficients, gain = (arx.coefficients, observer.gain) if observer and arx else (empty, empty)
+    units = int(narx.units[1].count_nonzero()) if narx else 0
+    hidden = narx.hidden[:, :units] if narx else coefficients[:, :0]
+    rows, corrected = (coefficients.any(1) | hidden.any(1)).nonzero()[:, 0], gain.any(0).nonzero()[:, 0]
+    return {
+        **_arrays(arx, LINEAR_CENTRE="centre", DRIFT="drift", TO_REST="to_rest"),
+        **{"REGRESSORS": len(rows), "REGRESSOR_PLACES": rows, "COEFFICIENTS": coefficients[rows]},
+        **{"CORRECTED": len(corrected), "CORRECTED_PLACES": corrected, "KALMAN_GAIN": gain[:, corrected]},
+        **{"COLOURED": narx is not None, "ESTIMATES": len(observer.stack.kept) if observer else 0},
+        **{"HIDDEN_UNITS": units, "HIDDEN": hidden[rows], "UNIT_TABLE": narx.units[:, :units] if narx else empty},
+        **_arrays(narx, READOUT="readout", NOISE_KEPT="kept"),
+    }
 
 
 def _checks(portable: Portable) -> Numbers:
@@ -91,6 +108,7 @@ def _checks(portable: Portable) -> Numbers:
     return {
         **{name: getattr(gate, name) for name in ("SIGMAS", "AHEAD", "CONFIRMED", "RATE", "LIVE", "FROZEN", "FLOOR")},
         **{f"GATE_{name.upper()}": getattr(own, name, _NOTHING) for name in ("widths", "bounds", "spans")},
+        "INTERVALS": own.intervals if own else _NOTHING,
         **{name.upper(): getattr(model.stack, name) if model and wraps else _NOTHING for name in ("periods", "middle")},
         **{"GATED": own is not None, "MAX_MISSING": own.max_missing if own else 0, "WRAPS": wraps},
         **{"RANGES": portable.table, "LARGEST": LARGEST, "OVERTRAVEL": OVERTRAVEL},

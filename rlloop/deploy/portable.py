@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from rlloop.controller import Controller
 from rlloop.envs.actions import BoxActions, DiscreteActions
 from rlloop.envs.columns import Columns
+from rlloop.models.nominal import NARX
 from rlloop.models.ranges import in_range
 from rlloop.support.errors import UserError
 
@@ -56,6 +57,9 @@ class Portable(torch.nn.Module):
         if model is not None:  # the weights are final, and a trace cannot read them
             consulted = model.consults_network()
             model.consults_network = lambda: consulted  # type: ignore[method-assign]
+            if isinstance(model.arx, NARX):
+                nonlinear = model.arx.nonlinear()
+                model.arx.nonlinear = lambda: nonlinear  # type: ignore[method-assign]
         exogenous, self.horizon = self.parts.agent.problem.signals.exogenous, self.parts.agent.search.horizon
         self.previews, self.preview_shape = preview and bool(exogenous), (max(self.horizon, 1), len(exogenous))
         # Each column's place in a preview; an output's is that of a further column of NaN.
@@ -92,7 +96,7 @@ class Portable(torch.nn.Module):
         with _TabulatedNoise(count.long()):
             outputs, next_plan, carry = agent.decide(inputs, *memory, torch.default_generator, self.optimism, ahead)
         action, stats = outputs[0, : actions.width], outputs[0, actions.width :]
-        usable = sound & (gate.missed(carry) <= gate.max_missing).all() if gate else sound
+        usable = sound & (gate.missed(carry) < gate.max_missing + 1).all() if gate else sound
         if "best_return" in agent.stat_names:
             usable = usable & stats[agent.stat_names.index("best_return")].isfinite()
         held = self._allowed(previous.clamp(actions.low, actions.high)) if isinstance(actions, BoxActions) else previous

@@ -82,16 +82,17 @@ def identify(
     best = min(errors.values())
     history = 1 if errors[1] < best + 0.02 else next(k for k in errors if errors[k] < best + 0.01)
     history = history if history == 1 else max(history, *(k for k in errors if k <= _ENOUGH))
-    responses = step_responses(fits[history].coefficients, layout._replace(history=history), 3 * CALIBRATED)
-    return history, _horizon(responses / obs.double().std(0).nan_to_num(1.0).clamp_min(1e-30), longest)
+    return history, horizon_for(fits[history].coefficients, layout._replace(history=history), obs, longest)
 
 
-def _horizon(responses: Tensor, longest: int) -> int:
+def horizon_for(coefficients: Tensor, layout: Layout, obs: Tensor, longest: int) -> int:
     """Until half of each action's effect has come, and at most the `longest` past its dead time."""
-    sizes = responses.nan_to_num(0, 0, 0).abs().amax(2)
+    responses = step_responses(coefficients, layout, 3 * CALIBRATED + layout.history)
+    sizes = (responses / obs.double().std(0).nan_to_num(1.0).clamp_min(1e-30)).nan_to_num(0, 0, 0).abs().amax(2)
+    first = int((sizes > 0).int().argmax(0).max())
     reached = (sizes >= 0.5 * sizes.amax(0)).int().argmax(0).max()
-    delay = (sizes >= 0.1 * sizes[: 3 * longest].amax(0)).int().argmax(0).max()
-    return int(reached.add(1).minimum(delay + longest).clamp(10, 100))
+    delay = (sizes >= 0.1 * sizes[: first + 3 * longest].amax(0)).int().argmax(0).max()
+    return int(reached.add(1).minimum(delay + longest).clamp(10, first + 100))
 
 
 def _stabilised(coefficients: Tensor, layout: Layout) -> Tensor:

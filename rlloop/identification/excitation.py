@@ -20,8 +20,8 @@ _SMOOTH = 1e-5  # the share of an action's variance that its own past leaves
 _AHEAD, _BLOCK = 40, 4096  # steps of a response, and of a spectrum
 
 
-def shortcoming(log: Log, signals: Signals, tracked: int) -> str | None:
-    """What the log does not show, if anything. The first `tracked` outputs must each answer to the actions."""
+def _standardised(log: Log, signals: Signals) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]:
+    """The outputs, set-points, disturbances and actions; the rows that a regression can take, and its order."""
     table = np.hstack([log.unwrapped(signals), log.actions])
     table = (table - table.mean(0)) / np.where(np.ptp(table, axis=0) > 0, table.std(0), np.inf)
     roles = (signals.outputs, signals.setpoints, signals.disturbances, signals.prices)
@@ -29,7 +29,18 @@ def shortcoming(log: Log, signals: Signals, tracked: int) -> str | None:
     setpoints = np.hstack([setpoints, prices])  # either moves the actions, and not the plant
     order = int(np.clip(min(log.known.sum() // 10, _WEIGHTS) // table.shape[1], 1, _ORDER))
     order = max(min(order, int(np.median(log.ages))), 1)
-    rows, names = np.flatnonzero(log.known & (log.ages >= order - 1)), ", ".join(map(str, signals.actions))
+    return y, setpoints, d, u, np.flatnonzero(log.known & (log.ages >= order - 1)), order
+
+
+def is_open_loop(log: Log, signals: Signals) -> bool:
+    y, setpoints, d, u, rows, order = _standardised(log, signals)
+    known, some = np.roll(np.hstack([setpoints, d]), -1, 0), thinned(rows, 50_000)
+    return bool(_open_loop(y, known, u, some, order).all())
+
+
+def shortcoming(log: Log, signals: Signals, tracked: int) -> str | None:
+    """What the log does not show, if anything. The first `tracked` outputs must each answer to the actions."""
+    (y, setpoints, d, u, rows, order), names = _standardised(log, signals), ", ".join(map(str, signals.actions))
     if not _excited(y, setpoints, d, u, rows, order):
         return (
             f"the log does not show what {names} does to {', '.join(map(str, signals.outputs))}: the actions moved "
@@ -127,8 +138,7 @@ def _excited(y: np.ndarray, setpoints: np.ndarray, d: np.ndarray, u: np.ndarray,
     # What the controller's fit leaves is a test signal, or else noise that the controller read and the logger did not.
     # Such noise is Gaussian, comes with feedback, and makes the fitted plant work against its controller.
     kurtosis = (extra**4).mean(0) / ((extra**2).mean(0) ** 2 + 1e-300)
-    unfed = np.hstack([lagged(u, some, order), lagged(known, some, order)])
-    manual = _open_loop(unfed, lagged(y, some + 1, order), u[some + 1])
+    manual = _open_loop(y, known, u, some, order)
     tested = manual | (kurtosis > 4) | (kurtosis < 2) | (gain < -1)
     calm = np.zeros((len(rows), outputs))
     feedback = loop.covariance(np.hstack([upsets, extra * ~tested])) + 1e-6 * np.eye(actions)
@@ -143,10 +153,12 @@ def _excited(y: np.ndarray, setpoints: np.ndarray, d: np.ndarray, u: np.ndarray,
     return bool(rank >= actions and least.min() > _AMPLE)
 
 
-def _open_loop(past: np.ndarray, readings: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    """[V]: whether each action was chosen without the readings, which then add nothing to what its `past` tells.
+def _open_loop(y: np.ndarray, known: np.ndarray, u: np.ndarray, rows: np.ndarray, order: int) -> np.ndarray:
+    """[V]: whether each action was chosen without the readings, which then add nothing to what its past tells.
     A smooth signal, such as a multisine, follows from its past up to rounding, and the readings only filter that.
     """
+    past = np.hstack([lagged(u, rows, order), lagged(known, rows, order)])
+    readings, actions = lagged(y, rows + 1, order), u[rows + 1]
     alone, fed = (residuals(x, actions).var(0) for x in (past, np.hstack([past, readings])))
     return (_deviations(past, readings, actions) < _SIGNIFICANT) | ((alone < _SMOOTH) & (fed > alone / 2))
 

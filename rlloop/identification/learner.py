@@ -15,7 +15,8 @@ from rlloop.training.dynamics import DynamicsLearner
 _TRUSTS = (0.0, 0.5, 1.0)
 _STARTS = 600  # forecasts in one validation
 _FEWEST = 20  # forecasts whose mean error is worth reporting
-_KEPT = 0.95  # of earlier validations' errors, at each new one
+FULL = len(_TRUSTS) - 1  # the place of the whole model among the errors
+KEPT = 0.95  # of earlier validations' errors, at each new one
 _SETTLED = 5  # rows for each weight, below which a fit is too wild for its errors to be kept
 _MARGIN = 0.1  # full trust must take this share off the linear model's error, and half trust half as much
 _CHANCE = 0.5  # and this much more, over the root of the count of separate forecasts
@@ -43,6 +44,17 @@ class NominalLearner(DynamicsLearner):
 
     def observe(self, source: Sampler) -> None:
         model, linear = self._model, self._arx
+        self._fit_nominal(source)
+        super().observe(source)
+        # Each output counts by how well it is predicted, and not by its units.
+        units = 1 / (model.targets.std[model.heads.change] + 1e-3 / model.output(model.inputs.inverse))
+        linear.to_rest.copy_(
+            units[:, None] * torch.linalg.pinv(arx.steady_gain(linear.coefficients, linear.layout) * units)
+        )
+        self._calibrate()
+
+    def _fit_nominal(self, source: Sampler) -> None:
+        model, linear = self._model, self._arx
         if self._stack.periods is not None and not self._sums[0, 0]:
             self._stack.centre_on(source.stretches(_STARTS, 1).states[:, 0].to(model.device))
         for stored in source.pieces(self._chunk):
@@ -59,13 +71,6 @@ class NominalLearner(DynamicsLearner):
             # The first rows of a dataset leave out those that are held out.
             grey_box.fit(model.physics, source.newest(grey_box.ROWS) if self._fitted else source, self._stack)
             self._fitted.copy_(self._sums[0, 0])
-        super().observe(source)
-        # Each output counts by how well it is predicted, and not by its units.
-        units = 1 / (model.targets.std[model.heads.change] + 1e-3 / model.output(model.inputs.inverse))
-        linear.to_rest.copy_(
-            units[:, None] * torch.linalg.pinv(arx.steady_gain(linear.coefficients, linear.layout) * units)
-        )
-        self._calibrate()
 
     def score(self, source: Sampler) -> Metrics:
         """Also forecasts these rows, which sets `trust` and the errors that limits allow for."""
@@ -84,7 +89,7 @@ class NominalLearner(DynamicsLearner):
             forecasts.append(model.output(paths.states[1:, :, :, 0, 0]).mean(1).transpose(0, 1))
         forecasts.append(model.output(start)[:, None].expand_as(seen))
         counted = real.mask & real.known
-        kept = _KEPT if self._sums[0, 0] > _SETTLED * len(self._sums) else 0.0
+        kept = KEPT if self._sums[0, 0] > _SETTLED * len(self._sums) else 0.0
         self._squares.mul_(kept).add_((torch.stack(forecasts) - seen).double().where(counted, 0).square().sum(1))
         self._counts.mul_(kept).add_(counted.sum(0))
         choice = self._calibrate()
@@ -116,7 +121,7 @@ class NominalLearner(DynamicsLearner):
 
     def _calibrate(self) -> int:
         model, choice = self._model, self._choice()
-        model.trust.fill_(_TRUSTS[choice])
+        model.trust.fill_(_TRUSTS[choice] * (not self._stack.layout.coloured))
         measured = self._errors()[choice]
         measured = measured if len(measured) else model.targets.std[None, model.heads.change]
         model.errors.copy_(extrapolated(measured, CALIBRATED))

@@ -18,7 +18,7 @@ def levenberg_marquardt(
 
     `cost` is the sum of squared residuals r, and `linearised` gives J'J[P,P] and J'r[P] for their Jacobian J.
     """
-    parameters, least, damping = start, cost(start), 1e-3
+    parameters, least, damping = start, cost(start), 1e-5
     while True:
         (curvature, gradient), before = (x.nan_to_num(0, 0, 0) for x in linearised(parameters)), least
         scale = (curvature.diagonal() + 1e-14 * curvature.diagonal().max() + 1e-300).rsqrt()

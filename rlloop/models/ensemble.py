@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rlloop.envs.actions import Actions
 from rlloop.models.encoder import Encoder
@@ -10,7 +11,7 @@ from rlloop.models.history import EDGE, Differences, Regressors
 from rlloop.models.mlp import MLP
 from rlloop.models.modules import Modules
 from rlloop.models.moments import Moments
-from rlloop.models.nominal import ARX, Physics
+from rlloop.models.nominal import ARX, NARX, Physics
 from rlloop.models.observer import Observer
 from rlloop.protocols import Model, Prediction
 from rlloop.support.state import nest
@@ -65,7 +66,8 @@ class Ensemble(Model):
         self.arx: ARX | None = None
         self.observer: Observer | None = None
         if isinstance(stack, Regressors):
-            self.arx = ARX(stack.layout, self.device)
+            layout = stack.layout
+            self.arx = NARX(layout, stack.kept[: layout.observed]) if layout.coloured else ARX(layout, self.device)
             self.observer = Observer(stack, self.arx, actions, self._mean_step)
         self._estimator: Observer | Differences = self.observer or stack  # type: ignore[assignment]
         self.nominal = physics or self.arx
@@ -101,6 +103,10 @@ class Ensemble(Model):
 
     def from_past(self, obs: Tensor, past: Tensor | None) -> Tensor:
         return self._estimator.from_past(obs, past)
+
+    @property
+    def lookback(self) -> int:
+        return self.history - 1 + (self.observer.settling if self.observer else 0)
 
     def nearest(self, obs: Tensor, other: Tensor) -> Tensor:
         return self.stack.nearest(obs, other)
@@ -141,7 +147,7 @@ class Ensemble(Model):
 
     def undisturbed(self, z: Tensor) -> Tensor:
         """z[*,Z] less the disturbance estimate."""
-        return z * self.observer.stack.measured if self.observer else z
+        return pad(z[..., : -self.stack.observed], (0, self.stack.observed)) if self.observer else z
 
     def relevant(self) -> Tensor:
         """[Z], 0 or 1: the columns that anything learned depends on."""

@@ -38,8 +38,12 @@ class Memory(NamedTuple):
 
 
 class Gate:
-    def __init__(self, ranges: Ranges, judged: np.ndarray, max_missing: int) -> None:
-        """Columns that are not judged[O], such as set-points, get the range check alone."""
+    def __init__(self, ranges: Ranges, judged: np.ndarray, max_missing: int, intervals: Tensor | None = None) -> None:
+        """Columns that are not judged[O], such as set-points, get the range check alone.
+
+        intervals[O] are the usual samples between two readings. NaN in between counts as that part of a missing one.
+        """
+        self.intervals = torch.ones_like(ranges.table[0]) if intervals is None else intervals
         self.ranges, self._judged, self.max_missing = ranges, judged, max_missing
         self.size = len(Memory._fields) * len(judged)
         self._narrowest: list[float] = np.where(judged, 0.2 * ranges.width, np.inf).clip(max=LARGEST).tolist()
@@ -90,6 +94,9 @@ class Gate:
         if few and (ordinary := self._ordinary(memory, raw, reading, expected)) is not None:
             return reading, None, ordinary
         old = Memory(*memory.view(len(raw), len(Memory._fields), -1).unbind(1))
+        waited = (old.missed + (1 + 1e-5) / self.intervals).clamp_max(self.max_missing + AHEAD)
+        waiting, idle = torch.cat(old._replace(missed=waited), 1), raw.isnan() & (self.intervals > 1)
+        old = old._replace(missed=old.missed.floor())
         valid = in_range(raw, last, self.ranges.table)
         innovation, repeated = (reading - expected).where(valid, 0), valid & (raw == old.raw)
         size, (scale, repeats, live, drift) = innovation.abs(), _running(old, innovation, repeated)
@@ -109,7 +116,11 @@ class Gate:
         guess = expected.clamp(last.minimum(self.bounds[1, 0]), last.maximum(self.bounds[1, 1]))
         missed = (old.missed + 1).clamp_max(self.max_missing + AHEAD) * ~believed
         kept = [raw.where(valid, LARGEST), missed, agreed * ~believed, innovation, scale, repeats, live, drift]
-        return reading.where(believed, guess), innovation * jumped, torch.cat(kept, 1)
+        return (
+            reading.where(believed, guess),
+            innovation * jumped,
+            waiting.where(idle.repeat(1, len(kept)), torch.cat(kept, 1)),
+        )
 
     def _ordinary(self, *tensors: Tensor) -> Tensor | None:
         """One env's next memory, if no reading is in any doubt. That is nearly always, and floats are quick to tell."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from rlloop.data.roles import Roles, whole_periods
 from rlloop.envs.actions import Actions
 
+MAX_STATE = 2048  # numbers, over the whole history
 EDGE = 3.0  # standard deviations from the data's mean, past which a residual network sees nothing new
 
 
@@ -61,11 +62,15 @@ class Differences:
 
 
 class Layout(NamedTuple):
-    """The observation; earlier readings and earlier actions, newest first; and each column's disturbance estimate."""
+    """The observation; earlier readings and earlier actions, newest first; and each column's disturbance estimate.
+
+    With `coloured`, the state of each column's coloured noise comes just before those estimates.
+    """
 
     signals: Roles
     action_size: int
     history: int
+    coloured: bool = False
 
     @property
     def observed(self) -> int:
@@ -74,7 +79,7 @@ class Layout(NamedTuple):
     @property
     def sizes(self) -> list[int]:
         lags = self.history - 1
-        return [self.observed, lags * self.observed, lags * self.action_size, self.observed]
+        return [self.observed, lags * self.observed, lags * self.action_size, self.observed * (1 + self.coloured)]
 
     def summary(self) -> Tensor:
         """[Z,S]: averages over spans of the past that double in length. A network would overfit on every step."""
@@ -87,12 +92,12 @@ class Layout(NamedTuple):
 
         eyes = [torch.eye(n, dtype=torch.float32) for n in (self.observed, self.action_size)]
         blocks = map(torch.kron, (spans(range(self.history)), spans(range(1, self.history))), eyes)
-        return torch.block_diag(*blocks, eyes[0][:, :0])
+        return torch.block_diag(*blocks, eyes[0].new_zeros(self.sizes[3], 0))
 
     def causes(self) -> Tensor:
         """[Z+A], 0 or 1: what the dynamics may see. Under feedback, a set-point would seem to move the plant."""
         reading = [float(i not in (*self.signals.setpoints, *self.signals.prices)) for i in range(self.observed)]
-        state = reading * self.history + [1.0] * self.sizes[2] + [0.0] * self.observed
+        state = reading * self.history + [1.0] * self.sizes[2] + [0.0] * self.sizes[3]
         return torch.tensor(state + [1.0] * self.action_size, dtype=torch.float32)
 
 
@@ -105,10 +110,13 @@ class Regressors:
         self.summary, self.causes = layout.summary().to(actions.device), layout.causes().to(actions.device)
         self.features, zeros = self.summary.shape[1], self.causes.new_zeros
         self.moving, self.measured = zeros(layout.observed), zeros(self.size)
-        self.moving[signals.outputs], self.measured[: -layout.observed] = 1, 1
+        self.moving[signals.outputs], self.measured[: -layout.sizes[3]] = 1, 1
         self.two_views = learns_reward and bool(signals.setpoints or signals.prices)
         self.relevant = self.measured if learns_reward else self.causes[: self.size]
         self.periods = self.causes.new_tensor(signals.periods) if signals.periods else None
+        self.kept = (
+            zeros(layout.sizes[3]) + 1
+        )  # the share of the coloured noise, and of the estimates, that lasts a step
         self.middle = zeros(layout.observed)  # a state holds a reading that wraps within half a period of this
 
     def tensors(self) -> dict[str, Tensor]:
@@ -116,7 +124,8 @@ class Regressors:
 
     def resting(self, obs: Tensor, normalised: Tensor) -> Tensor:
         """The state after obs[M,O] and the normalised action[M,A] have stood for ever."""
-        return torch.cat([obs.repeat(1, self.history), normalised.repeat(1, self.history - 1), 0 * obs], 1)
+        lags = [obs.repeat(1, self.history), normalised.repeat(1, self.history - 1)]
+        return torch.cat([*lags, obs.new_zeros(len(obs), len(self.kept))], 1)
 
     def from_past(self, obs: Tensor, past: Tensor) -> Tensor:
         """Before the earliest reading and action, the plant is taken to have rested there."""
@@ -127,7 +136,7 @@ class Regressors:
         if self.periods is not None:
             readings = readings - whole_periods(readings.diff(dim=1, prepend=obs[:, None]), self.periods).cumsum(1)
         lags = [readings.flatten(1), self._actions.encode(past[..., size:]).flatten(1)]
-        return torch.cat([obs, *lags, torch.zeros_like(obs)], 1)
+        return torch.cat([obs, *lags, obs.new_zeros(len(obs), len(self.kept))], 1)
 
     def nearest(self, obs: Tensor, other: Tensor) -> Tensor:
         return obs if self.periods is None else obs - whole_periods(obs - other, self.periods)
@@ -159,4 +168,5 @@ class Regressors:
     def advance(self, z: Tensor, change: Tensor, action: Tensor) -> Tensor:
         obs, readings, actions, disturbance = z.split(self.layout.sizes, -1)
         older = [torch.cat(pair, -1)[..., : pair[1].shape[-1]] for pair in ((obs, readings), (action, actions))]
-        return torch.cat([obs + (change + disturbance) * self.moving, *older, disturbance], -1)
+        after = obs + (change + disturbance[..., -self.observed :]) * self.moving
+        return torch.cat([after, *older, disturbance * self.kept], -1)

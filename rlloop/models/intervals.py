@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from rlloop.models.ensemble import CALIBRATED, Ensemble
+from rlloop.models.nominal import NARX
 from rlloop.protocols import Trajectories
 
 AHEAD, COVERAGE = 20, 0.9  # the steps that are calibrated, and the share of outcomes that an interval should hold
 STARTLING = 3.0  # in intervals' widths: larger errors count as this, so that one spike is no lasting surprise
-_GAUSSIAN = 1.645  # deviations that hold that share
+GAUSSIAN = 1.645  # deviations that hold that share
 
 
 class Forecast(NamedTuple):
@@ -32,7 +33,7 @@ class Intervals:
     def __init__(self, model: Ensemble) -> None:
         self._model, self.observed = model, model.output(model.inputs.mean).shape[0]
         # An interval's half-width over the spread. Until there are errors to go by, that of a Gaussian.
-        self.widths = model.can_end.new_full((AHEAD, self.observed), _GAUSSIAN)
+        self.widths = model.can_end.new_full((AHEAD, self.observed), GAUSSIAN)
         self.usual = model.can_end.new_zeros(self.observed)  # the mean one-step error in widths, or 0 if unknown
         self.range = model.can_end.new_tensor([[torch.inf], [-torch.inf]]).repeat(1, model.state_size)
         self.spreads = torch.zeros_like(self.widths)  # the usual ones, or 0 if unknown
@@ -46,14 +47,17 @@ class Intervals:
         """[H,O]: a nominal model's held-out errors, or else the deviation of a Gaussian with the usual intervals."""
         if self._model.nominal:
             return self._model.errors[torch.arange(horizon, device=self.widths.device).clamp_max(CALIBRATED - 1)]
-        return extrapolated(self.widths * self.spreads / _GAUSSIAN, horizon)
+        return extrapolated(self.widths * self.spreads / GAUSSIAN, horizon)
 
     def forecast(self, paths: Trajectories) -> Forecast:
         """Of the first candidate, rolled out with no noise."""
         model, states, normalised = self._model, paths.states[:, :, :, 0, 0], paths.actions[:, :, :, 0, 0]
         obs = model.output(states[1:])
-        noise = model.noise(*(x.transpose(0, 1).flatten(1, 2) for x in (states[:-1], normalised)))[..., : self.observed]
-        variance = noise.square().mean(0).unflatten(0, (len(obs), -1)).cumsum(0)
+        if isinstance(model.arx, NARX):  # its filter's own errors
+            variance = self.errors(len(obs))[:, None].square()
+        else:
+            noise = model.noise(*(x.transpose(0, 1).flatten(1, 2) for x in (states[:-1], normalised)))
+            variance = noise[..., : self.observed].square().mean(0).unflatten(0, (len(obs), -1)).cumsum(0)
         between, centre = obs.var(1, correction=0), obs.mean(1)
         floor = 1e-4 * model.output(model.inputs.std) + 1e-6 * centre.abs() + 1e-30
         return Forecast(*(x.transpose(0, 1) for x in (centre, (variance + between).sqrt() + floor, between.sqrt())))

@@ -1,4 +1,4 @@
-"""Nominal models, to which the network adds a residual: ARX (Ljung, 1999), or the user's grey-box equations."""
+"""Nominal models: ARX and NARX (Ljung, 1999), or the user's grey-box equations."""
 
 import torch
 from torch import Tensor, nn
@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from rlloop.envs.actions import Actions
 from rlloop.models.history import Layout
 from rlloop.support.errors import UserError
+
+UNITS = 12  # the most in a NARX model's hidden layer
 
 
 class ARX:
@@ -25,16 +27,59 @@ class ARX:
         """z[*,Z], the normalised action[*,A] -> the change[*,O]"""
         return (torch.cat([z, action], -1) - self.centre) @ self.coefficients + self.drift
 
+    def linear(self) -> Tensor:
+        """[Z+A,O], in float64: the coefficients of the best linear approximation."""
+        return self.coefficients.double()
+
+
+class NARX(ARX):
+    """ARX plus a layer of tanh units, each less its mean slope, with coloured noise and a Kalman gain.
+
+    It sees each earlier reading as its difference from the newest, since float32 would lose a slow pole otherwise.
+    """
+
+    def __init__(self, layout: Layout, kept: Tensor) -> None:
+        """kept[O] is the state's own tensor: the share of the coloured noise that lasts a step."""
+        super().__init__(layout, kept.device)
+        zeros, observed, inputs = kept.new_zeros, layout.observed, len(self.centre)
+        self.hidden, self.readout, self.kept = zeros(inputs, UNITS), zeros(UNITS, observed), kept
+        self.units = zeros(4, UNITS)  # each one's bias and mean slope, and the bounds on its input
+        self.gain = zeros(observed, sum(layout.sizes))  # what an innovation adds to a state that holds the reading
+        self.intervals = zeros(observed) + 1  # the usual rows between two measurements
+        places = torch.arange(inputs, device=kept.device)
+        self.earlier = ((places >= observed) & (places < observed * layout.history)).float()
+        self.anchors = places % observed
+
+    def tensors(self) -> dict[str, Tensor]:
+        own = ("hidden", "readout", "units", "gain", "kept", "intervals")
+        return super().tensors() | {name: getattr(self, name) for name in own}
+
+    def __call__(self, z: Tensor, action: Tensor) -> Tensor:
+        seen = torch.cat([z, action], -1) - (self.centre + z[..., self.anchors] * self.earlier)
+        change = seen @ self.coefficients + self.drift
+        if not self.nonlinear():
+            return change
+        bias, slope, low, high = self.units
+        inner = (seen @ self.hidden + bias).clamp(low, high)
+        return change + (inner.tanh() - slope * inner) @ self.readout
+
+    def nonlinear(self) -> bool:
+        return not self.readout.is_cpu or bool(self.readout.any())
+
+    def linear(self) -> Tensor:
+        plain = self.coefficients.double()
+        return plain.index_add(0, self.anchors, plain * self.earlier[:, None], alpha=-1)
+
 
 def step_responses(coefficients: Tensor, layout: Layout, steps: int) -> Tensor:
     """[steps,A,O]: from rest, after each normalised action in turn rises by 1."""
     action = torch.eye(layout.action_size).to(coefficients)
     readings, actions = (action.new_zeros(len(action), n * layout.history) for n in (layout.observed, len(action)))
-    responses = []
+    responses, calm = [], action.new_zeros(len(action), layout.sizes[3])
     for _ in range(steps):
         obs = readings[:, : layout.observed]
         actions = torch.cat([action, actions[:, : -len(action)]], 1)
-        responses.append(obs + torch.cat([readings, actions[:, len(action) :], 0 * obs, action], 1) @ coefficients)
+        responses.append(obs + torch.cat([readings, actions[:, len(action) :], calm, action], 1) @ coefficients)
         readings = torch.cat([responses[-1], readings[:, : -layout.observed]], 1)
     return torch.stack(responses)
 

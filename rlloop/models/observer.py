@@ -1,18 +1,22 @@
-"""A disturbance observer for offset-free MPC (Pannocchia and Rawlings, 2003), behind a validation gate."""
+"""A steady-state Kalman filter behind a validation gate, with an integrating disturbance for offset-free MPC
+(Pannocchia and Rawlings, 2003). A NARX model brings its own gain, and an ARX model's filter believes each reading.
+"""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rlloop.data.roles import whole_periods
 from rlloop.envs.actions import Actions
 from rlloop.models.gate import Gate
 from rlloop.models.history import Regressors
-from rlloop.models.nominal import ARX
+from rlloop.models.nominal import ARX, NARX
 from rlloop.support.machine import readable
 
-GAIN = 0.02  # the share of each innovation that joins the disturbance estimate
+GAIN = 0.02  # the share of each innovation that joins the disturbance estimate, at most
+_SETTLING = 100  # readings after which a filter has forgotten its start
 
 
 class Observer:
@@ -24,6 +28,14 @@ class Observer:
         """`predict` maps z[B,Z] and a normalised action[B,A] to the next state."""
         self.stack, self.arx, self._actions, self._predict = stack, arx, actions, predict
         self.gate: Gate | None = None
+        self.gain = (
+            arx.gain if isinstance(arx, NARX) else pad(GAIN * stack.moving.diag(), (stack.size - stack.observed, 0))
+        )
+
+    @property
+    def settling(self) -> int:
+        """The rows before the history that still tell something of the state."""
+        return _SETTLING * int(self.arx.intervals.max()) if isinstance(self.arx, NARX) else 0
 
     @property
     def carried(self) -> int:
@@ -38,11 +50,27 @@ class Observer:
         return torch.cat([z, memory], 1), z
 
     def from_past(self, obs: Tensor, past: Tensor | None) -> Tensor:
+        if past is not None and past.shape[1] >= self.stack.history:
+            return self._filtered(obs, past)
         obs = self.stack.nearest(obs, self.stack.middle)
         rested = self._at_rest(obs, obs.new_full((len(obs), self._actions.width), torch.nan))
         if past is None or self.stack.history == 1:
             return rested
         return torch.where(past[:, 0, :1].isfinite(), self.stack.from_past(obs, past), rested)
+
+    def _filtered(self, obs: Tensor, past: Tensor) -> Tensor:
+        """obs[1,O], after past[1,T,O+V], newest first. NaN is missing. It estimates no lasting disturbance."""
+        stack, rows = self.stack, past[0, past[0, :, -1].isfinite()].flip(0)
+        readings, actions = torch.cat([rows[:, : stack.observed], obs]), self._actions.encode(rows[:, stack.observed :])
+        first = readings.gather(0, readings.isfinite().int().argmax(0)[None])
+        z, gain = stack.resting(first, actions[:1]), pad(self.gain[:, : -stack.observed], (0, stack.observed))
+        for step, (reading, action) in enumerate(zip(readings[1:, None], actions[:, None], strict=True)):
+            expected = stack.advance(z, self.arx(z, action), action)
+            seen = expected[:, : stack.observed]
+            z = torch.cat([estimate := reading.where(reading.isfinite(), seen), expected[:, stack.observed :]], 1)
+            if step >= min(stack.history - 1, len(actions) // 2):  # until then, the rest that it assumed would mislead
+                z = z + (estimate - seen) @ gain
+        return z
 
     def _corrected(self, z: Tensor, memory: Tensor, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """Predicts a step, and takes in the reading."""
@@ -57,7 +85,7 @@ class Observer:
         readings = torch.cat([estimate, readings], 1)
         if stack.periods is not None:
             readings = readings - whole_periods(estimate - stack.middle, stack.periods).repeat(1, stack.history)
-        return torch.cat([readings, actions, disturbance + GAIN * stack.moving * (estimate - seen)], 1), memory
+        return torch.cat([readings, actions, disturbance], 1) + (estimate - seen) * stack.moving @ self.gain, memory
 
     def _at_rest(self, obs: Tensor, action: Tensor) -> Tensor:
         """obs[M,O] under action[M,V] for ever. Where that is NaN, under the action that would hold it there."""

@@ -24,10 +24,12 @@ from rlloop.data.tables import Table
 from rlloop.envs.columns import Columns
 from rlloop.envs.spaces import observation_size, rebuild, same_space
 from rlloop.identification.learner import NominalLearner
+from rlloop.identification.predictor_learner import PredictorLearner
 from rlloop.run import checkpoint, folder
 from rlloop.run.formats import NEWER
 from rlloop.run.logs import Logs
 from rlloop.runner import verdict
+from rlloop.runner.identification import Identification
 from rlloop.runner.memory import awaits_rows, enough_rows, select_history
 from rlloop.runner.provenance import Provenance
 from rlloop.runner.summary import summarise
@@ -62,6 +64,7 @@ class Run:
         self._reason: str | None = training.get("reason")  # why its log cannot give a controller
         self._logged: int = training.get("logged", 0)  # the rows that the log gave
         self._written: Config | None = None
+        self._identification: Identification | None = None  # of a new run's log
         with opening.timed("train_seconds"):
             config = self._settled(config, saved)
         # The keys that were left at `auto`, until the first rows have shown whether the agent needs memory.
@@ -171,13 +174,13 @@ class Run:
         check_tracking(config, ("signals.weights", "signals.bands"), earlier)
         if isinstance(dataset, Table):
             spaces = (self.task.observation_space, self.task.action_space)
-            found = {key: dotted(earlier)[key] for key in FOUND} if earlier else identify(config, dataset, *spaces)
             if saved is None:
                 self._reason = verdict.before_fitting(config, dataset)
-            if (
-                self._objection(config) and not earlier
-            ):  # nor does it show the dead time, so new steps get an env's recipe
-                del found["model.history"], found["planner.horizon"]
+                found, self._identification = identify(config, dataset, *spaces, not self._objection(config))
+            if earlier and (saved or not (self._identification or earlier["model"]["method"] == "prediction_error")):
+                found = {key: dotted(earlier)[key] for key in FOUND}
+            elif self._objection(config) and not self._identification:
+                del found["model.history"], found["planner.horizon"]  # so new steps get an env's recipe
         found = found | (room_for(dataset, config, earlier) if dataset else {})
         config = settle(config, self._sizes, earlier, found)
         if earlier is not None and (differences := fixed_differences(earlier, config.plain(), bool(config.resume))):
@@ -273,6 +276,11 @@ class Run:
             reward = agent.reward if config.reward else None
             dataset.fill(buffer, self.task.observation_space, self.task.action_space, reward)
             self._logged = buffer.size
+        if (fit := self._identification) and isinstance(
+            learner := self.trainer.learning.schedule.model, PredictorLearner
+        ):
+            learner.begin(fit.identified, fit.record, fit.held_out, buffer.size)
+            self._counts, self._identification = self._counts | fit.facts, None
         if buffer.size + coming / config.env.action_repeat > config.buffer.capacity:
             message = "new steps will overwrite the dataset's oldest rows: raise buffer.capacity to keep them"
             warnings.warn(message, stacklevel=1)

@@ -6,24 +6,30 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space, spaces
+from torch import Tensor
 
 from rlloop.build.parts import Parts
 from rlloop.build.signals import make_roles
 from rlloop.config.schema import Config
-from rlloop.data.tables import Table
-from rlloop.envs.actions import BoxActions, make_actions
+from rlloop.data.tables import Log, Table
+from rlloop.envs.actions import Actions, BoxActions, make_actions
 from rlloop.identification import arx
 from rlloop.identification.learner import NominalLearner
 from rlloop.models.history import Layout
-from rlloop.models.nominal import step_responses
-from rlloop.results import fit
+from rlloop.models.nominal import NARX, step_responses
+from rlloop.results.fit import SCARCELY, publish
+from rlloop.runner import identification
+from rlloop.runner.identification import Identification
 from rlloop.support.errors import UserError
+from rlloop.training.schedule import OFFLINE_ROUND
 
-FOUND = ("model.history", "planner.horizon", "offline.updates", "env.action_levels", "signals.weights")
+FOUND = ("model.history", "model.method", "planner.horizon", "offline.updates", "env.action_levels", "signals.weights")
 
 
-def identify(config: Config, table: Table, observation_space: Space, action_space: Space) -> dict[str, Any]:
-    """The settings in `FOUND`."""
+def identify(
+    config: Config, table: Table, observation_space: Space, action_space: Space, informative: bool
+) -> tuple[dict[str, Any], Identification | None]:
+    """The settings in `FOUND`, and the model, if the prediction-error method finds it."""
     log, actions = table.log, make_actions(action_space, torch.device("cpu"))
     if log.actions.shape[1] != actions.width:
         raise UserError(f"signals.actions names {log.actions.shape[1]} columns, and the env takes {action_space}")
@@ -33,13 +39,47 @@ def identify(config: Config, table: Table, observation_space: Space, action_spac
     levels = [[0.0, 1.0] if np.isin(column, (0, 1)).all() else None for column in log.actions.T]
     switches = any(levels) and isinstance(action_space, spaces.Box)
     stepped = any(levels if config.env.action_levels is None else config.env.action_levels)
-    history, horizon = arx.identify(obs, normalised.double(), ages, known, layout, 10 if stepped else 25)
+    fit, longest = _by_prediction_error(config, log, actions, normalised, layout, informative), 10 if stepped else 25
+    if fit is None:
+        method, (history, horizon) = (
+            "least_squares",
+            arx.identify(obs, normalised.double(), ages, known, layout, longest),
+        )
+    else:
+        method, history = "prediction_error", fit.identified.history
+        narx = NARX(layout._replace(history=history, coloured=True), torch.zeros(layout.observed))
+        fit.identified.install(narx, fit.record)
+        horizon = arx.horizon_for(narx.linear(), narx.layout, obs, longest)
     horizon = max(horizon, 24) if config.signals.prices else horizon
     deviations = readings[:, : len(config.signals.setpoints)].std(0)
     weights = [float(f"{deviations[0] / own:.4g}") if own and deviations[0] else 1.0 for own in deviations]
+    valued = "value.learned" not in config.auto and config.value.learned
     updates = min(5000, 2000 + len(normalised) // 4)
-    found = (history, horizon, updates, levels if switches else None, weights if config.tracks else None)
-    return dict(zip(FOUND, found, strict=True))
+    updates = OFFLINE_ROUND if fit and not (config.signals.reward or config.signals.terminated or valued) else updates
+    found = (history, method, horizon, updates, levels if switches else None, weights if config.tracks else None)
+    return dict(zip(FOUND, found, strict=True)), fit
+
+
+def _by_prediction_error(
+    config: Config, log: Log, actions: Actions, normalised: Tensor, layout: Layout, informative: bool
+) -> Identification | None:
+    """Where the log shows too little for that, least squares goes on learning from the steps that follow."""
+    chosen = None if "model.method" in config.auto else config.model.method
+    obstacle = (
+        "model.method=least_squares" if chosen == "least_squares" else identification.obstacle(config, log, actions)
+    )
+    seldom = [str(name) for name, interval in zip(config.signals.outputs, log.intervals, strict=True) if interval > 1]
+    if obstacle and (seldom or chosen == "prediction_error"):
+        wanted = (
+            f"an output that is not measured in most rows, as {seldom[0]} is," if seldom else f"model.method={chosen}"
+        )
+        raise UserError(f"{wanted} does not work with {obstacle}")
+    if obstacle or not (informative or seldom or chosen):
+        return None
+    assert isinstance(actions, BoxActions)
+    fit = identification.identify(config, log, normalised, layout, actions.half)
+    model, no_change = (x.square().nanmean(1).sqrt() for x in (fit.held_out.model, fit.held_out.no_change))
+    return fit if seldom or chosen or (model < SCARCELY * no_change).any(0).all() else None
 
 
 def report_fit(folder: Path, parts: Parts, learner: NominalLearner, facts: dict) -> None:
@@ -47,12 +87,17 @@ def report_fit(folder: Path, parts: Parts, learner: NominalLearner, facts: dict)
     assert model is not None and model.arx is not None
     outputs, names = len(config.signals.outputs), list(map(str, config.signals.actions))
     held_out = {name: x[:, :outputs].cpu().numpy() for name, x in learner.held_out().items()}
-    responses = step_responses(model.arx.coefficients, model.arx.layout, 3 * config.planner.horizon)[..., :outputs]
+    responses = step_responses(model.arx.linear().float(), model.arx.layout, 3 * config.planner.horizon)[..., :outputs]
     if isinstance(actions, BoxActions):
         responses = responses / actions.half[:, None]
     else:
         names = [f"{name}, choice {i}" for name, count in zip(names, actions.groups, strict=True) for i in range(count)]
-    facts = facts | {"history": model.history, "horizon": config.planner.horizon, "trust": float(model.trust)}
+    facts = facts | {
+        "method": config.model.method,
+        "history": model.history,
+        "horizon": config.planner.horizon,
+        "trust": float(model.trust),
+    }
     if model.physics:
         facts["physics"] = {name: model.physics.module.get_parameter(name).tolist() for name in model.physics.fitted}
-    fit.publish(folder, facts, held_out, responses.cpu().numpy(), config.signals.observed[:outputs], names)
+    publish(folder, facts, held_out, responses.cpu().numpy(), config.signals.observed[:outputs], names)

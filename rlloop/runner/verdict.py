@@ -20,7 +20,7 @@ _ROWS = 5000
 
 def before_fitting(config: Config, table: Table) -> str | None:
     """Why the log cannot give a controller, if it cannot."""
-    return shortcoming(table.log, config.signals, _tracked(config))
+    return shortcoming(table.log.at_readings(), config.signals, _tracked(config))
 
 
 def after_fitting(config: Config, learner: NominalLearner) -> str | None:
@@ -43,7 +43,8 @@ def shows_effects(buffer: ReplayBuffer, roles: Roles) -> bool:
     if joined.sum() < 20 or not np.ptp(actions, axis=0).all():
         return False
     ages, every = ages_of(joined), np.ones(len(obs), bool)
-    log = Log(obs[:, columns], actions, 0 * places, ~every, ages, every, places, len(obs), None, [])
+    read = np.ones((len(obs), len(roles.outputs)), bool), np.ones(len(roles.outputs), int)
+    log = Log(obs[:, columns], actions, 0 * places, ~every, ages, every, places, len(obs), None, [], *read)
     listed = (roles.outputs, roles.setpoints + roles.prices, roles.disturbances, range(-actions.shape[1], 0))
     outputs, setpoints, disturbances, names = (list[int | str](role) for role in listed)
     periods = {str(i): period for i, period in enumerate(roles.periods) if period}

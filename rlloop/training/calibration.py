@@ -16,7 +16,11 @@ _APART = 3  # rows between two starts: neighbours err alike
 
 
 class Calibration:
-    def __init__(self, intervals: Intervals, imagination: Imagination, experience: Experience) -> None:
+    def __init__(
+        self, intervals: Intervals, imagination: Imagination, experience: Experience, scores: bool = True
+    ) -> None:
+        """Unless it `scores`, it keeps only the range of the data."""
+        self._scores = scores
         self._intervals, self._imagination, self._experience = intervals, imagination, experience
         kept = max(16, min(_KEPT, _FLOATS // intervals.widths.numel()))
         self._ratios = intervals.widths.new_full((kept, *intervals.widths.shape), torch.nan)  # newest first
@@ -30,6 +34,8 @@ class Calibration:
             self._intervals.include(torch.cat([steps.states, steps.next_states]))
 
     def score(self, source: Sampler) -> Metrics:
+        if not self._scores:
+            return {}
         intervals, model, ratios = self._intervals, self._experience.model, self._ratios
         real = self._experience.encoded(source.stretches(min(len(ratios), -(-len(source) // _APART)), AHEAD))
         forecast = intervals.forecast(self._imagination.unroll(real.states[:, 0], real.actions[:, None], None))

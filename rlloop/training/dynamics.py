@@ -1,6 +1,7 @@
 """Fits the ensemble to real steps by maximum likelihood, each member on its own batches."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
@@ -36,6 +37,13 @@ class DynamicsLearner:
 
     def tensors(self) -> dict[str, Tensor]:
         return nest(adam=self._optimiser.tensors(), spikes=self._spikes.tensors() if self._spikes else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        """What it keeps besides tensors of fixed shapes."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
 
     def observe(self, source: Sampler) -> None:
         """Take new rows into the normalisers. Call it once for each row."""

@@ -26,7 +26,8 @@ class OneStepExpansion:
     ) -> None:
         """`share` is the imagined rows' part of the critics' loss, and `size` the noise's deviation.
 
-        Give the model's can_end[1] if the actor has no action penalty. It would then find the actions for which the model
+        Give the model's can_end[1] if the actor has no action penalty. It would then find the actions for which the
+        model
         misses an end, so the expansion stops with the first real one.
         """
         self._imagination, self._objective, self._share, self._size = imagination, objective, share, size

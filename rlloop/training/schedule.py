@@ -85,10 +85,15 @@ class Schedule:
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimisers": snapshot(self._tensors()), "rounds": self.rounds, "seen": self._seen}
+        return {
+            "optimisers": snapshot(self._tensors()),
+            "rounds": self.rounds,
+            "seen": self._seen,
+        } | self.model.state_dict()
 
     def load_state_dict(self, state: dict[str, Any], optional: Sequence[str] = ()) -> None:
         restore(self._tensors(), state["optimisers"], optional)
+        self.model.load_state_dict(state)
         self.rounds, self._seen = state["rounds"], state["seen"]
 
     @cached_property

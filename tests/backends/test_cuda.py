@@ -267,7 +267,7 @@ def test_nothing_process_wide_is_touched_while_a_thread_learns(monkeypatch, capt
         monkeypatch.setattr(
             torch, "bmm", lambda *a, **k: precisions.add(torch.backends.cuda.matmul.fp32_precision) or bmm(*a, **k)
         )
-        while agent._actor.phase.warming_up:
+        while agent._behaviour.phase.warming_up:
             agent.record([0, 0], agent.act([0, 0]), agent.steps % 3, [0, 1])
         agent.predict(np.zeros((3, 2)))
     assert not recordings and precisions and "tf32" not in precisions

@@ -63,7 +63,7 @@ def test_spiky_outputs_teach_less_and_a_restored_learner_knows_which():
     restore(other.tensors(), snapshot(learner.tensors()))
     # The outputs are the changes, two rewards, the end, then the deviations of the first two groups.
     quiet = [*range(1, 13), *range(17, 29)]
-    assert (other.tensors()["spikes.loudness"][:, 0] < 1).nonzero()[:, 0].tolist() == quiet
+    assert (other.tensors()["spikes.loss_weights"][:, 0] < 1).nonzero()[:, 0].tolist() == quiet
     learner.update(Uniform(buffer), torch.Generator().manual_seed(0), 1)
     pull = learner._model.net.split(learner._optimiser.grad)[-1][1].abs().mean(0)[:, 0]
     assert pull[17:29].max() < 0.2 * pull[16]

@@ -1,4 +1,4 @@
-"""The fused CPU rollout with an ARX model: `rollout.py`'s layout, with the regressors and the two views."""
+"""The fused CPU rollout with an ARX or NARX model: `rollout.py`'s layout, with the regressors and the two views."""
 
 import numpy as np
 
@@ -8,9 +8,41 @@ from rlloop.backends.kernels.simd import BLOCK, TILE, clamp, exp, fma, gated, if
 
 
 @kernel(nogil=True, error_model="numpy")
+def _nominal(
+    state: Array,
+    centre: Array,
+    coefficients: Array,
+    narx: tuple,
+    used: Array,
+    history: int,
+    change: Array,
+    inner: Array,
+) -> None:
+    """Adds to `change`. An ARX model has no hidden units."""
+    (hidden, readout, units), observed = narx, coefficients.shape[1]
+    count = np.count_nonzero(units[1])
+    for u in range(count):
+        store(inner, u * TILE, splat(units[0, u]))
+    for i in used:
+        earlier = len(readout) > 0 and observed <= i < observed * history
+        seen = load(state, i * TILE) - (load(state, i % observed * TILE) if earlier else splat(centre[i]))
+        for o in range(observed):
+            store(change, o * TILE, fma(seen, splat(coefficients[i, o]), load(change, o * TILE)))
+        for u in range(count):
+            store(inner, u * TILE, fma(seen, splat(hidden[i, u]), load(inner, u * TILE)))
+    for u in range(count):
+        for lane in range(TILE):  # the exact tanh, since a polynomial is found as the small rest of it
+            x = min(max(inner[u * TILE + lane], units[2, u]), units[3, u])
+            inner[u * TILE + lane] = np.tanh(x) - units[1, u] * x
+        for o in range(observed):
+            store(change, o * TILE, fma(load(inner, u * TILE), splat(readout[u, o]), load(change, o * TILE)))
+
+
+@kernel(nogil=True, error_model="numpy")
 def unroll_arx(
     model: tuple,
     arx: tuple,
+    narx: tuple,
     preview: Array,
     actor: tuple,
     z: Array,
@@ -18,26 +50,25 @@ def unroll_arx(
     noise: Array,
     out: Array,
     learned: bool,
+    members: int,
 ) -> None:
-    """As `unroll`. Unless `learned`, the network is left out. preview[B,H,O] may be empty.
+    """As `unroll`. Unless `learned`, the network is left out and `out` has one member. preview[B,H,O] may be empty.
 
     views[V,Z] weighs each column of a state into its span, spans[Z], for the dynamics and then for the rewards.
     """
     params, sizes, inputs, targets, can_end, groups, grid, log_std_low, log_std_span = model
-    centre, coefficients, drift, trust, moving, spans, views, edge, history = arx
+    centre, coefficients, drift, trust, moving, kept, spans, views, edge, history = arx
     _, _, horizon, n_action = actions.shape
-    members, _, features, stride = out.shape
+    distinct, _, features, stride = out.shape
     n_state, observed, noisy, summed = z.shape[1], len(drift), len(noise) > 0, sizes[0] - n_action
-    measured, width = n_state - observed, max(sizes.max(), actor[1].max()) + BLOCK
+    measured, width = n_state - len(kept), max(sizes.max(), actor[1].max()) + BLOCK
     state, x, seen, change = scratch(n_state + n_action), scratch(n_state), scratch(sizes[0]), scratch(observed)
     y, work, draws = scratch(width), scratch(2 * width), scratch(1)
-    lanes = np.empty((3, TILE), np.uint64)
+    lanes, inner = np.empty((3, TILE), np.uint64), scratch(len(narx[1]) + 1)
+    used = np.flatnonzero(np.abs(coefficients).sum(1) + np.abs(narx[0]).sum(1))  # a dead time leaves most unused
 
-    for job in range(members * (stride // TILE)):
+    for job in range(distinct * (stride // TILE)):
         member, first = job // (stride // TILE), job % (stride // TILE) * TILE
-        if member and not learned:  # then the members are alike
-            out[member, :, :, first : first + TILE] = out[0, :, :, first : first + TILE]
-            continue
         place(lanes, first, z, actions, noise, state)
         at = member * (horizon + 1) * features * stride + first
         for h in range(horizon):
@@ -52,10 +83,8 @@ def unroll_arx(
                 store(out, at + i * stride, load(state, i * TILE))
 
             for o in range(observed):
-                total = load(state, (measured + o) * TILE) + splat(drift[o])
-                for i in range(n_state + n_action):
-                    total = fma(load(state, i * TILE) - splat(centre[i]), splat(coefficients[i, o]), total)
-                store(change, o * TILE, total)
+                store(change, o * TILE, load(state, (n_state - observed + o) * TILE) + splat(drift[o]))
+            _nominal(state, centre, coefficients, narx, used, history, change, inner)
             for view in range(len(views) * learned):
                 seen[: summed * TILE] = 0
                 seen[summed * TILE :] = state[n_state * TILE :]
@@ -87,6 +116,8 @@ def unroll_arx(
                 store(state, i * TILE, load(state, (i - observed) * TILE))
             for o in range(observed):
                 store(state, o * TILE, fma(load(change, o * TILE), splat(moving[o]), load(state, o * TILE)))
+            for i in range(len(kept)):
+                store(state, (measured + i) * TILE, load(state, (measured + i) * TILE) * splat(kept[i]))
             for o in range(observed * (h < preview.shape[1] and len(preview) > 0)):
                 for lane in range(TILE):
                     known = preview[lanes[0, lane], h, o]

@@ -229,6 +229,10 @@ static void open_gate(int o, float raw, float *memory) {
 
 /* Gives the estimate of column o, and in `jump`, any upset that it takes in. */
 static float gate(int o, float raw, float reading, float expected, float last, float *memory, float *jump) {
+    int waiting = isnan(raw) && INTERVALS[GATED * o] > 1; /* for a sample that is not taken at every step */
+    float guess = clamp(expected, fminf(last, BOUND(FAMILIAR, 0)), fmaxf(last, BOUND(FAMILIAR, 1)));
+    KEPT(MISSED) = waiting ? fminf(KEPT(MISSED) + 1.00001f / INTERVALS[GATED * o], MAX_MISSING + AHEAD) : floorf(KEPT(MISSED));
+    if (waiting) return guess;
     int valid = in_range(o, raw, last), repeated = valid && raw == KEPT(RAW), missed = (int)KEPT(MISSED);
     float innovation = valid ? reading - expected : 0, size = fabsf(innovation), before = fabsf(KEPT(INNOVATION));
     float drift = repeated ? KEPT(DRIFTED) + innovation : 0;
@@ -248,7 +252,7 @@ static float gate(int o, float raw, float reading, float expected, float last, f
     KEPT(RAW) = valid ? raw : LARGEST, KEPT(AGREED) = believed ? 0 : agreed;
     KEPT(INNOVATION) = innovation, KEPT(DRIFTED) = drift;
     *jump = jumped ? innovation : 0;
-    return believed ? reading : clamp(expected, fminf(last, BOUND(FAMILIAR, 0)), fmaxf(last, BOUND(FAMILIAR, 1)));
+    return believed ? reading : guess;
 }
 
 /* ---- The model. A state z is the observation, then any earlier readings, actions and disturbance estimates. ---- */
@@ -256,7 +260,25 @@ static float gate(int o, float raw, float reading, float expected, float last, f
 static void normalise(const float *z, float *x) {
     EACH(i, SIZE) LANE {
         float number = (AT(z, i) - MEAN[i]) * INVERSE[i];
-        AT(x, i) = !NOMINAL ? number : i < SIZE - OBSERVED ? clamp(number, -EDGE, EDGE) : 0;
+        AT(x, i) = !NOMINAL ? number : i < SIZE - ESTIMATES ? clamp(number, -EDGE, EDGE) : 0;
+    }
+}
+
+/* Adds the ARX or NARX model's change, less its drift. The latter sees earlier readings as differences. */
+static void nominal(const float *z, const float *u, float *change) {
+    float inner[ATLEAST1(HIDDEN_UNITS) * LANES], seen[LANES];
+    EACH(k, HIDDEN_UNITS) LANE AT(inner, k) = UNIT_TABLE[k];
+    EACH(r, REGRESSORS) {
+        int i = REGRESSOR_PLACES[r], earlier = COLOURED && i >= OBSERVED && i < HISTORY * OBSERVED;
+        const float *input = i < SIZE ? z + i * LANES : u + (i - SIZE) * LANES;
+        LANE seen[l] = input[l] - (earlier ? AT(z, i % OBSERVED) : LINEAR_CENTRE[i]);
+        EACH(o, OBSERVED) LANE AT(change, o) = FMA(seen[l], COEFFICIENTS[r * OBSERVED + o], AT(change, o));
+        EACH(k, HIDDEN_UNITS) LANE AT(inner, k) = FMA(seen[l], HIDDEN[r * HIDDEN_UNITS + k], AT(inner, k));
+    }
+    EACH(k, HIDDEN_UNITS) LANE {
+        float x = clamp(AT(inner, k), UNIT_TABLE[2 * HIDDEN_UNITS + k], UNIT_TABLE[3 * HIDDEN_UNITS + k]);
+        float rest = tanhf(x) - UNIT_TABLE[HIDDEN_UNITS + k] * x;
+        EACH(o, OBSERVED) AT(change, o) += rest * READOUT[k * OBSERVED + o];
     }
 }
 
@@ -273,10 +295,7 @@ static void step(int member, float *z, const float *u, const float *noise, float
         physics(obs, action, next);
         EACH(o, OBSERVED) AT(change, o) += (isfinite(next[o] - obs[o]) ? next[o] - obs[o] : 0) - DRIFT[o];
     }
-    EACH(o, PREDICTED * NOMINAL * !PHYSICS) EACH(i, SIZE + INPUTS) {
-        const float *input = i < SIZE ? z + i * LANES : u + (i - SIZE) * LANES;
-        LANE AT(change, o) = FMA(input[l] - LINEAR_CENTRE[i], COEFFICIENTS[i * OBSERVED + o], AT(change, o));
-    }
+    if (NOMINAL && !PHYSICS) nominal(z, u, change);
     EACH(view, VIEWS) { /* a plant's rewards may see the set-points, which its dynamics do not */
         float *inputs = NOMINAL ? seen : x;
         EACH(i, SEEN * NOMINAL) LANE AT(seen, i) = 0;
@@ -303,24 +322,21 @@ static void step(int member, float *z, const float *u, const float *noise, float
             LANE AT(earlier, i) = i < INPUTS ? AT(u, i) : AT(earlier, i - INPUTS);
     }
     EACH(o, PREDICTED) LANE AT(z, o) += NOMINAL ? MOVING[o] * AT(change, o) : AT(change, o);
+    EACH(o, OBSERVED * COLOURED) LANE AT(z, SIZE - ESTIMATES + o) *= NOISE_KEPT[o];
 }
 
 static void fill(float *tile, const float *row, int count) { EACH(i, count) LANE AT(tile, i) = row[i]; }
 
 /* A plant that has been at `obs` for ever: under `previous`, or else under the action that would hold it there. */
 static void rest(const float *obs, const float *previous, float *z) {
-    float u[INPUTS], change[OBSERVED];
+    float u[INPUTS], tile[SIZE * LANES], inputs[INPUTS * LANES], change[OBSERVED * LANES];
     EACH(i, SIZE) z[i] = i < HISTORY * OBSERVED ? obs[i % OBSERVED] : 0;
     EACH(a, INPUTS * NOMINAL) u[a] = LINEAR_CENTRE[SIZE + a];
-    EACH(o, OBSERVED * NOMINAL) {
-        change[o] = DRIFT[o];
-        EACH(i, SIZE - OBSERVED) {
-            float input = i < HISTORY * OBSERVED ? z[i] : u[(i - HISTORY * OBSERVED) % INPUTS];
-            change[o] += (input - LINEAR_CENTRE[i]) * COEFFICIENTS[i * OBSERVED + o];
-        }
-    }
+    EACH(i, (HISTORY - 1) * INPUTS * NOMINAL) z[HISTORY * OBSERVED + i] = u[i % INPUTS];
+    fill(tile, z, SIZE), fill(inputs, u, INPUTS * NOMINAL), fill(change, DRIFT, OBSERVED * NOMINAL);
+    if (NOMINAL) nominal(tile, inputs, change);
     EACH(a, INPUTS * NOMINAL) {
-        EACH(o, OBSERVED) u[a] -= change[o] * TO_REST[o * INPUTS + a];
+        EACH(o, OBSERVED) u[a] -= change[o * LANES] * TO_REST[o * INPUTS + a];
         u[a] = clamp(u[a], -1, 1);
     }
     if (!isnan(previous[0])) encode(previous, u, 1);
@@ -329,13 +345,13 @@ static void rest(const float *obs, const float *previous, float *z) {
 
 /* Takes a reading into z, which holds the last state. `memory` is the gate's. */
 static void observe(const float *obs, const float *previous, int first, float *z, float *memory) {
-    float u[INPUTS] = {0}, estimate[OBSERVED];
+    float u[INPUTS] = {0}, estimate[OBSERVED], innovations[OBSERVED] = {0};
     EACH(o, OBSERVED) estimate[o] = obs[o] - turns(o, obs[o] - MIDDLE[o]);
     if (!first) encode(previous, u, 1);
     if (NOMINAL && first) {
         EACH(o, OBSERVED * GATED) open_gate(o, obs[o], memory);
         rest(estimate, previous, z);
-    } else if (NOMINAL) { /* one-step errors build up the disturbance estimate */
+    } else if (NOMINAL) { /* a step of the Kalman filter */
         float tile[SIZE * LANES], inputs[INPUTS * LANES], heads[3 * LANES], expected[OBSERVED] = {0};
         fill(inputs, u, INPUTS);
         EACH(member, MEMBERS) {
@@ -349,7 +365,7 @@ static void observe(const float *obs, const float *previous, int first, float *z
             if (MOVING[o] == 0) expected[o] = z[o]; /* without the rounding of the members' mean */
             if (GATED) reading = gate(o, obs[o], reading, expected[o], z[o], memory, &jump);
             float whole = turns(o, reading - MIDDLE[o]);
-            z[SIZE - OBSERVED + o] += OBSERVER_GAIN * MOVING[o] * (reading - expected[o] - jump);
+            innovations[o] = MOVING[o] * (reading - expected[o] - jump);
             EACH(lag, HISTORY - 1) z[(lag + 1) * OBSERVED + o] += jump - whole;
             estimate[o] = reading - whole;
         }
@@ -362,6 +378,7 @@ static void observe(const float *obs, const float *previous, int first, float *z
         }
     }
     memcpy(z, estimate, sizeof estimate);
+    EACH(o, OBSERVED * NOMINAL) EACH(k, CORRECTED) z[CORRECTED_PLACES[k]] += innovations[o] * KALMAN_GAIN[o * CORRECTED + k];
 }
 
 /* ---- The value ---- */
@@ -716,7 +733,7 @@ int ACT_PREVIEW_FUNCTION(const float *obs, const float *preview, const float *pr
     EACH(i, MEMORY > DWELLING ? SIZE : 0) z[i] = carry[i];
     observe(obs, previous, first, z, memory);
     EACH(i, MEMORY > DWELLING ? SIZE : 0) carry[i] = z[i];
-    EACH(o, OBSERVED * GATED) failed = failed || KEPT(MISSED) > MAX_MISSING;
+    EACH(o, OBSERVED * GATED) failed = failed || KEPT(MISSED) >= MAX_MISSING + 1;
     EACH(o, OBSERVED * GATED) now.innovations[o] = GATE_WIDTHS[o] < LARGEST ? INNOVATION_RATIO * KEPT(SCALE) : 0;
     EACH(d, LENGTH) next_plan[d] = first || SHAPES ? 0 : plan[d];
     choose(&now, next_plan, u);

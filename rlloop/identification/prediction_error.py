@@ -1,0 +1,117 @@
+"""The prediction-error method (Ljung, 1999): fits a predictor to one step through its filter, or to simulations.
+
+A network has Bayesian regularisation, with a prior for each input whose width follows the evidence (MacKay, 1992).
+"""
+
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from rlloop.identification.least_squares import levenberg_marquardt
+from rlloop.identification.predictor import Predictor, Record, Windows
+
+Part = Literal["all", "dynamics", "filter"]
+_TOLERANCE = 2e-4  # the share of the error that a round must take off for another to follow
+_ROUND = 8  # iterations, after which the errors' sizes and the priors are renewed
+_WILD = 30.0  # standard deviations at which a simulation has diverged, and its error stops growing
+_OVERLAP = 3  # simulations that pass through each row
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """Which errors count: those of `length` steps, after `settling` steps in which the filter finds the state."""
+
+    settling: int
+    length: int
+    simulates: bool = False  # whether the readings stop correcting the state after that
+    rows: int = 8000  # the most that are used
+
+    def windows(self, predictor: Predictor, record: Record, counted: Tensor) -> Windows:
+        settling = min(self.settling, record.usual_length // 4)
+        length = min(self.length, int(record.ages.max()) - settling)
+        apart = max(length // _OVERLAP, 1) if self.simulates else length
+        follows = (record.ages[1:] > 0).nonzero()[:, 0]
+        starts = follows[record.ages[follows] % apart == 0]
+        latest = torch.where(record.measured.all(1), torch.arange(len(counted)), 0).cummax(0).values
+        starts = latest[starts].maximum(starts - record.ages[starts]).maximum(starts - settling).unique()
+        total = counted.cumsum(0)
+        ends = (starts + settling + length).clamp_max(len(total) - 1)
+        starts = starts[total[ends] > total[(starts + settling).minimum(ends)]]
+        most = max(self.rows // length, 4)
+        starts = starts if len(starts) <= most else starts[torch.linspace(0, len(starts) - 1, most).long()]
+        windows = predictor.windows(record, starts, counted, settling, length)
+        if self.simulates:
+            windows.corrects[settling:] = 0
+        elif self.length == 1:  # regressors from before a segment's start are made up
+            windows.weights[:, record.ages[starts] < predictor.order - 1] = 0
+        return windows
+
+
+def variances(predictor: Predictor, windows: Windows) -> Tensor:
+    """[Y]: each output's mean squared error."""
+    return _errors(predictor, windows).square().sum((0, 1)) / windows.weights.sum((0, 1)).clamp_min(1) + 1e-14
+
+
+def score(predictor: Predictor, windows: Windows) -> float:
+    """The mean logarithm of the outputs' errors, so that a difference is a relative one."""
+    return float(variances(predictor, windows).log().mean()) / 2
+
+
+def fitted(predictor: Predictor, train: Windows, rounds: int, part: Part = "all") -> Predictor:
+    for _ in range(rounds):
+        objective, before = Objective(predictor, train, part), score(predictor, train)
+        steps = levenberg_marquardt(objective.cost, objective.linearised, predictor.flat(), _TOLERANCE / 3)
+        *_, flat = predictor.flat(), *islice(steps, _ROUND)
+        predictor = predictor.moved(flat)
+        if len(predictor.readout) and part != "filter":
+            predictor = replace(predictor, precisions=objective.precisions(flat))
+        if abs(before - score(predictor, train)) < _TOLERANCE:
+            break
+    return predictor
+
+
+class Objective:
+    """Twice the negative log posterior. Errors that are alike, in time or between windows, count as fewer."""
+
+    def __init__(self, predictor: Predictor, train: Windows, part: Part = "all") -> None:
+        errors, (features, units) = _errors(predictor, train), predictor.hidden.shape
+        alike = (errors[1:] * errors[:-1]).sum((0, 1)) / (errors.square().sum((0, 1)) + 1e-300)
+        redundancy = ((1 + alike) / (1 - alike)).clamp(1, len(errors) / 4 + 1)
+        self._predictor, flat = predictor, predictor.flat()
+        self._train = train._replace(weights=train.weights * (redundancy * variances(predictor, train)).rsqrt())
+        first, groups = int(predictor.free.sum()), torch.arange(features + predictor.outputs)
+        self._groups = torch.cat([groups[:features].repeat_interleave(units), groups[features:].repeat(units)])
+        self._network = slice(first, first + len(self._groups))
+        of_filter = torch.arange(len(flat)) >= self._network.stop
+        self._prior, self._varies = torch.full_like(flat, 0.1), torch.where(of_filter, part != "dynamics", part != "filter")
+        self._prior[self._network], self._prior[self._network.stop : -predictor.outputs] = predictor.precisions[self._groups], 1.0
+        self._curvature = self._prior.diag()
+
+    def cost(self, flat: Tensor) -> float:
+        errors = self._predictor.moved(flat).errors(self._train).where(self._train.weights > 0, 0)
+        return float((errors * self._train.weights).square().sum() + self._prior @ flat.square())
+
+    def linearised(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        matrix, gradient = self._predictor.moved(flat).normal_equations(self._train)
+        self._curvature = matrix * self._varies * self._varies[:, None] + self._prior.diag()
+        return self._curvature, (gradient + self._prior * flat) * self._varies
+
+    def covariance(self) -> Tensor:
+        """[P,P]: of the parameters, where it was last linearised."""
+        matrix = self._curvature.nan_to_num(0, 0, 0)
+        scale, eye = matrix.diagonal().clamp_min(1e-100).rsqrt(), torch.eye(len(matrix))
+        return scale[:, None] * torch.linalg.inv(scale[:, None] * matrix * scale + 1e-12 * eye.double()) * scale
+
+    def precisions(self, flat: Tensor) -> Tensor:
+        """Each prior's count of well-determined weights, over their sum of squares. It moves by a bounded factor."""
+        old = self._predictor.precisions
+        determined = (1 - self._prior * self.covariance().diagonal())[self._network].clamp(0, 1)
+        count, size = ((0 * old).index_add(0, self._groups, x) for x in (determined, flat[self._network].square()))
+        return (count / (size + 1e-300)).clamp(old / 10, old * 4).clamp(1e-4, 1e10)
+
+
+def _errors(predictor: Predictor, windows: Windows) -> Tensor:
+    return predictor.errors(windows).nan_to_num(_WILD).clamp(-_WILD, _WILD) * windows.weights
