@@ -17,6 +17,7 @@ _ORDER, _WEIGHTS, _LONGEST = 12, 400, 256  # a regression's most lags and weight
 _SIGNIFICANT = 5.0  # standard deviations of a likelihood ratio
 _SOME, _AMPLE = 0.1, 1.0  # the actions' variance from outside the loop, over that from feedback
 _SMOOTH = 1e-5  # the share of an action's variance that its own past leaves
+_REACTION, _PASSED_ON = 4, 0.3  # samples within which a controller answers a reading; the least rank correlation then
 _AHEAD, _BLOCK = 40, 4096  # steps of a response, and of a spectrum
 
 
@@ -33,9 +34,16 @@ def _standardised(log: Log, signals: Signals) -> tuple[np.ndarray, np.ndarray, n
 
 
 def is_open_loop(log: Log, signals: Signals) -> bool:
+    """Feedback passes each surprise in a reading on to the actions. Ranks show that beside any steps of a set-point."""
     y, setpoints, d, u, rows, order = _standardised(log, signals)
     known, some = np.roll(np.hstack([setpoints, d]), -1, 0), thinned(rows, 50_000)
-    return bool(_open_loop(y, known, u, some, order).all())
+    if _open_loop(y, known, u, some, order).all():
+        return True
+    moves = residuals(lagged(np.hstack([u, known]), some, order), u[some + 1])
+    before = ((some - lag).clip(0) for lag in range(_REACTION))
+    surprises = np.hstack([residuals(lagged(np.hstack([y, d, u]), at, order), y[at + 1]) for at in before])
+    ranks = np.hstack([moves, surprises]).argsort(0).argsort(0)
+    return bool(np.abs(np.corrcoef(ranks.T)[: u.shape[1], u.shape[1] :]).max() < _PASSED_ON)
 
 
 def shortcoming(log: Log, signals: Signals, tracked: int) -> str | None:

@@ -117,7 +117,7 @@ class Identified:
 
 def _quickened(predictor: Predictor, record: Record) -> Predictor:
     """With its gain as near to believing each reading as the record affords. A calm log says little of upsets."""
-    criterion = Criterion(one_step(record).settling, _LONG * record.interval, rows=8000 * record.interval)
+    criterion = Criterion(one_step(record).settling, _LONG * record.interval)
     windows = criterion.windows(predictor, record, record.ages >= 0)
     believing = torch.eye(*predictor.gain.shape, dtype=torch.float64)
     options = [replace(predictor, gain=predictor.gain.lerp(believing, share)) for share in _BLENDS]
@@ -128,7 +128,7 @@ def _quickened(predictor: Predictor, record: Record) -> Predictor:
 def _integral_gains(predictor: Predictor, record: Record) -> Tensor:
     """[Y]: `GAIN`, or less where the filter's innovations answer a disturbance so slowly that it would overshoot."""
     interval, gains = record.interval, []
-    windows = Criterion(0, _LONG * interval, rows=1).windows(predictor, record, record.ages >= 0)
+    windows = Criterion(0, _LONG * interval).windows(predictor, record, record.ages >= 0, work=0)
     before = predictor.errors(windows)
     for i in range(predictor.outputs):
         pushed = predictor.linear.clone()

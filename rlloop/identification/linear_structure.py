@@ -1,6 +1,7 @@
 """Chooses a linear predictor's order, and the dead time and the lags of each input on each output, by BIC."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
@@ -14,8 +15,10 @@ from rlloop.identification.predictor import Predictor, Record, Windows
 
 Spans = dict[tuple[int, int], range]  # the lags of each (input, output)
 _ORDERS, _AROUND = (1, 2, 3, 4, 6), 6  # lags each side of a rough dead time that a first fit gets
+SHORT_DEAD_TIME = 2 * _AROUND
 _SCAN_ORDER, _SCAN_TAPS, _SCAN_ROWS, _SCAN_COLUMNS = 12, 4, 20_000, 1500
 _WEIGHTS, _NINETY = 400, 2.7  # the most in a linear model; the 90% point of chi-squared
+_ROWS = 12_000  # readings, of all outputs together, by which the orders are compared
 _DETECTED = 40.0  # twice the log of the likelihood ratio that a long dead time needs, over a short one
 
 
@@ -25,7 +28,9 @@ class Linear(NamedTuple):
     dead_times: dict[tuple[int, int], tuple[int, int]]  # the least and the most that the record allows, at 90%
 
 
-def least_squares(record: Record, counted: Tensor, order: int, spans: Spans, coupled: bool = True) -> Predictor:
+def least_squares(
+    record: Record, counted: Tensor, order: int, spans: Mapping[tuple[int, int], Sequence[int]], coupled: bool = True
+) -> Predictor:
     """An ARX model, whose filter believes each reading. Unless `coupled`, an output sees no other's past."""
     size = record.outputs.shape[1]
     taps = sorted({(j, lag) for (j, _), lags in spans.items() for lag in lags})
@@ -60,7 +65,7 @@ def rough_dead_times(record: Record, counted: Tensor, longest: int) -> dict[tupl
         own = torch.cat([j * len(lags) + lags.unfold(0, _SCAN_TAPS, 1), fixed], 1)
         left = gram[first + i, first + i] - (_solved(gram, gram[:, first + i], own) * gram[own, first + i]).sum(1)
         misfit = len(rows) / record.interval * left.clamp_min(1e-12 * len(rows)).log()
-        found[j, i] = int((misfit + _DETECTED * (lags[: longest + 1] > 2 * _AROUND)).argmin())
+        found[j, i] = int((misfit + _DETECTED * (lags[: longest + 1] > SHORT_DEAD_TIME)).argmin())
     return found
 
 
@@ -75,15 +80,17 @@ def best_linear(record: Record, criterion: Criterion, longest: int) -> Linear:
     for order in _ORDERS:
         for coupled in (False, True)[: min(size, 2)]:
             predictor = least_squares(record, every, order, wide, coupled)
-            train = criterion.windows(predictor, record, every)
+            train = criterion.windows(predictor, record, every, _ROWS * len(predictor.flat()))
             count = float(train.weights.sum())
             if found and len(predictor.flat()) > min(_WEIGHTS, count / 4):
                 continue
             predictor = fitted(_stable(predictor, train), train, 3)
-            if coupled in lower and score(padded := _padded(lower[coupled], predictor), train) < score(predictor, train):
+            if coupled in lower and score(padded := _padded(lower[coupled], predictor), train) < score(
+                predictor, train
+            ):
                 predictor = fitted(padded, train, 3)  # that was a local minimum
             lower[coupled], linear = predictor, _pruned(predictor, wide, train, math.log(count))
-            train = criterion.windows(linear.predictor, record, every)
+            train = criterion.windows(linear.predictor, record, every, _ROWS * len(linear.predictor.flat()))
             predictor = fitted(_stable(linear.predictor, train), train, 3)
             bic = 2 * count * score(predictor, train) + math.log(count) * len(predictor.flat())
             found.append((bic, linear._replace(predictor=predictor)))
@@ -97,7 +104,9 @@ def _padded(lower: Predictor, higher: Predictor) -> Predictor:
     lags, size = lower.order * lower.outputs, lower.outputs
     more = higher.order * size - lags
     linear = torch.cat([pad(lower.linear[:lags], (0, 0, 0, more)), lower.linear[lags:]])
-    gain = torch.cat([lower.gain[:, :lags], lower.gain[:, lags - size : lags].repeat(1, more // size), lower.gain[:, lags:]], 1)
+    gain = torch.cat(
+        [lower.gain[:, :lags], lower.gain[:, lags - size : lags].repeat(1, more // size), lower.gain[:, lags:]], 1
+    )
     return replace(higher, linear=linear, gain=gain, fading=lower.fading)
 
 
@@ -128,7 +137,10 @@ def _pruned(predictor: Predictor, spans: Spans, train: Windows, price: float) ->
         return float(flat[dropped] @ _solved(covariance, flat, dropped)) if len(dropped) else 0.0
 
     def drop(dropped: Tensor) -> None:
-        kept[dropped], shift = False, torch.linalg.pinv(covariance[dropped][:, dropped], hermitian=True) @ covariance[dropped]
+        kept[dropped], shift = (
+            False,
+            torch.linalg.pinv(covariance[dropped][:, dropped], hermitian=True) @ covariance[dropped],
+        )
         flat.sub_(flat[dropped] @ shift)
         covariance.sub_(covariance[:, dropped] @ shift)
 

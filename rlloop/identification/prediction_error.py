@@ -17,6 +17,8 @@ Part = Literal["all", "dynamics", "filter"]
 _TOLERANCE = 2e-4  # the share of the error that a round must take off for another to follow
 _ROUND = 8  # iterations, after which the errors' sizes and the priors are renewed
 _WILD = 30.0  # standard deviations at which a simulation has diverged, and its error stops growing
+_REACH = 3.0  # the prior deviation of an input's weight, in usual changes of the output
+_ROWS = 20_000  # readings in one fit or score
 _OVERLAP = 3  # simulations that pass through each row
 
 
@@ -27,9 +29,9 @@ class Criterion:
     settling: int
     length: int
     simulates: bool = False  # whether the readings stop correcting the state after that
-    rows: int = 8000  # the most that are used
 
-    def windows(self, predictor: Predictor, record: Record, counted: Tensor) -> Windows:
+    def windows(self, predictor: Predictor, record: Record, counted: Tensor, work: int | None = None) -> Windows:
+        """Evenly spread. `work` bounds the count of their errors times that of the parameters."""
         settling = min(self.settling, record.usual_length // 4)
         length = min(self.length, int(record.ages.max()) - settling)
         apart = max(length // _OVERLAP, 1) if self.simulates else length
@@ -40,12 +42,14 @@ class Criterion:
         total = counted.cumsum(0)
         ends = (starts + settling + length).clamp_max(len(total) - 1)
         starts = starts[total[ends] > total[(starts + settling).minimum(ends)]]
-        most = max(self.rows // length, 4)
+        rows = _ROWS if work is None else min(work // (len(predictor.flat()) * predictor.outputs), 4 * _ROWS)
+        most = max(rows * record.interval // length, 4)
         starts = starts if len(starts) <= most else starts[torch.linspace(0, len(starts) - 1, most).long()]
         windows = predictor.windows(record, starts, counted, settling, length)
         if self.simulates:
             windows.corrects[settling:] = 0
-        elif self.length == 1:  # regressors from before a segment's start are made up
+            return windows._replace(overlap=min(max(len(starts) * length / max(int(counted.sum()), 1), 1), _OVERLAP))
+        if self.length == 1:  # regressors from before a segment's start are made up
             windows.weights[:, record.ages[starts] < predictor.order - 1] = 0
         return windows
 
@@ -80,14 +84,28 @@ class Objective:
         errors, (features, units) = _errors(predictor, train), predictor.hidden.shape
         alike = (errors[1:] * errors[:-1]).sum((0, 1)) / (errors.square().sum((0, 1)) + 1e-300)
         redundancy = ((1 + alike) / (1 - alike)).clamp(1, len(errors) / 4 + 1)
+        redundancy, changes = (
+            redundancy * train.overlap,
+            train.targets.diff(dim=0, prepend=train.start[None, :, : predictor.outputs]),
+        )
         self._predictor, flat = predictor, predictor.flat()
         self._train = train._replace(weights=train.weights * (redundancy * variances(predictor, train)).rsqrt())
         first, groups = int(predictor.free.sum()), torch.arange(features + predictor.outputs)
         self._groups = torch.cat([groups[:features].repeat_interleave(units), groups[features:].repeat(units)])
         self._network = slice(first, first + len(self._groups))
         of_filter = torch.arange(len(flat)) >= self._network.stop
-        self._prior, self._varies = torch.full_like(flat, 0.1), torch.where(of_filter, part != "dynamics", part != "filter")
-        self._prior[self._network], self._prior[self._network.stop : -predictor.outputs] = predictor.precisions[self._groups], 1.0
+        self._prior, self._varies = (
+            torch.full_like(flat, 0.1),
+            torch.where(of_filter, part != "dynamics", part != "filter"),
+        )
+        self._prior[self._network], self._prior[self._network.stop : -predictor.outputs] = (
+            predictor.precisions[self._groups],
+            1.0,
+        )
+        # Neighbouring lags of a smooth input are nearly alike, and would take large weights that cancel.
+        rows, owners = predictor.free.nonzero().T
+        taps = (rows >= train.start.shape[1]) & (rows < len(predictor.free) - 1)
+        self._prior[:first][taps] = (_REACH * changes.square().mean((0, 1)).sqrt()[owners[taps]] + 1e-9) ** -2
         self._curvature = self._prior.diag()
 
     def cost(self, flat: Tensor) -> float:

@@ -49,9 +49,10 @@ class Windows(NamedTuple):
     targets: Tensor  # [L,M,Y]
     corrects: Tensor  # [L,M,Y] 0 or 1: whether that reading corrects the state
     weights: Tensor  # [L,M,Y] of its error
+    overlap: float = 1.0  # the windows that each counted row is in
 
     def split(self, size: int) -> Iterator["Windows"]:
-        return map(Windows._make, zip(self.start.split(size), *(x.split(size, 1) for x in self[1:]), strict=True))
+        return map(Windows, self.start.split(size), *(x.split(size, 1) for x in self[1:-1]))
 
 
 @dataclass(frozen=True)

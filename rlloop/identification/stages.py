@@ -11,16 +11,19 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from rlloop.identification.linear_structure import Linear, least_squares
+from rlloop.identification.linear_structure import SHORT_DEAD_TIME, Linear, least_squares
 from rlloop.identification.prediction_error import Criterion, Part, fitted, score
 from rlloop.identification.predictor import Predictor, Record
 from rlloop.models.nominal import UNITS
 
 _EARNS = 0.05  # the share of the held-out error that a more complex model must take off
 _EXACT = 0.05  # a simulation's error, in deviations, below which feedback cannot bias a fit to it by much
-_ROWS_PER_WEIGHT, _WEIGHTS = 16, 300  # of a network
+_ROWS_PER_WEIGHT, _WEIGHTS = 8, 300  # of a network
 _SHORT, _LONGER, _LONGEST = 100, 8, 4000  # steps of the first simulations, their growth in a stage, and their most
 _FILTERED = 500  # steps of a window: a shorter one would favour filters that forget their start quickly
+_FEW, _FOLDS, _BLOCKS = 2000, 4, 9  # readings, below which there are this many folds; the later folds' blocks
+_UNITS = UNITS // _FOLDS
+_TRIAL, _THOROUGH = 10**6, 8 * 10**6  # errors times parameters: in the fit of a candidate, and of the one chosen
 _RAW = Criterion(0, 1)
 
 
@@ -40,98 +43,127 @@ class Chosen(NamedTuple):
 
 
 def one_step(record: Record) -> Criterion:
-    interval = record.interval
-    return Criterion(min(32 + 3 * interval, record.usual_length // 10), _FILTERED, rows=8000 * interval)
+    return Criterion(min(32 + 3 * record.interval, record.usual_length // 10), _FILTERED)
 
 
 def choose(record: Record, held: Tensor, linear: Linear, open_loop: bool | None, rng: Generator) -> Chosen:
     """held[N] marks the rows that judge the stages. `open_loop` is None for a log whose model is to close a loop."""
-    filtered, every = one_step(record), held | True
-    short = Criterion(12 + 4 * record.interval, min(_SHORT * record.interval, len(held) // 8), True, 12_000 * record.interval)
-    exact = score(linear.predictor, short.windows(linear.predictor, record, every)) < math.log(_EXACT)
-    long = replace(short, length=min(_LONGEST, len(held) // 4), rows=40_000)
-    simulates = open_loop is not None and (open_loop or exact)
-    search = _Search(record, held, linear, *((short, long) if simulates else (filtered, filtered)), rng)
-    best = plain = search.fit(linear.predictor, filtered, 2)
-    fitted_to = filtered
-    if search.fitting.simulates and search.beats(simulated := search.fit(_white(plain), short, 3), best):
-        best, fitted_to = simulated, short
-    if (network := search.network(best)) is not None:
-        best, fitted_to = network, search.fitting
-    while fitted_to.simulates and _LONGER * fitted_to.length <= long.length:
-        longer = replace(long, length=_LONGER * fitted_to.length)
-        if not search.beats(refined := search.fit(best, longer, 2, "dynamics"), best):
-            break
-        best, fitted_to = refined, longer
-    part: Part = "dynamics" if fitted_to.simulates else "all"
-    final = fitted(best, replace(fitted_to, rows=3 * fitted_to.rows).windows(best, record, every), 2, part)
-    whole = search.judging.windows(best, record, every)
-    final = min(final, best, key=lambda one: score(one, whole))
-    if fitted_to.simulates:  # control needs a filter for the disturbances, which such a fit leaves out
-        best, final = (search.with_filter(one, rows) for one, rows in ((best, ~held), (final, every)))
-    return Chosen(best, plain, final, fitted_to.length * fitted_to.simulates)
+    folds = [held]
+    if record.measured.sum(0).min() < _FEW:  # a few blocks may all be calm, so each row is held out in turn
+        blocks = (~held).cumsum(0) * _BLOCKS // (int((~held).sum()) + 1)
+        folds += [~held & (blocks % (_FOLDS - 1) == fold) for fold in range(_FOLDS - 1)]
+    if open_loop is not None:
+        short = Criterion(12 + 4 * record.interval, min(_SHORT * record.interval, len(held) // 8), simulates=True)
+        long = replace(short, length=min(_LONGEST, len(held) // 4))
+        chosen = _Search(record, folds, linear, short, long, rng).run()
+        if open_loop or score(chosen.tested, short.windows(chosen.tested, record, held)) < math.log(_EXACT):
+            return chosen
+    return _Search(record, folds, linear, one_step(record), one_step(record), rng).run()
+
+
+class _Candidate(NamedTuple):
+    error: float  # the logarithm of the held-out one
+    members: list[Predictor]  # each fitted without one fold
+    fitted_to: Criterion
+
+    def or_better(self, other: "_Candidate", by: float = _EARNS) -> "_Candidate":
+        return other if other.error < self.error - by else self
 
 
 @dataclass
 class _Search:
     record: Record
-    held: Tensor
+    folds: list[Tensor]
     linear: Linear
     fitting: Criterion
     judging: Criterion
     rng: Generator
 
-    def fit(self, predictor: Predictor, criterion: Criterion, rounds: int, part: Part = "all") -> Predictor:
-        return fitted(predictor, criterion.windows(predictor, self.record, ~self.held), rounds, part)
+    def run(self) -> Chosen:
+        record, held = self.record, self.folds[0]
+        best = plain = self._fitted([self.linear.predictor] * len(self.folds), one_step(record), 2)
+        if self.fitting.simulates:
+            best = best.or_better(self._fitted(list(map(_white, plain.members)), self.fitting, 3))
+        best = best.or_better(self._network(best))
+        while best.fitted_to.simulates and (length := _LONGER * best.fitted_to.length) <= self.judging.length:
+            refined = self._fitted(best.members, replace(self.fitting, length=length), 2, "dynamics", 3 * _TRIAL)
+            if (best := best.or_better(refined)) is not refined:
+                break
+        tested, final = best.members[0], self._final(best)
+        if best.fitted_to.simulates:  # control needs a filter for the disturbances, which such a fit leaves out
+            tested, final = self._with_filter(tested, ~held), self._with_filter(final, held | True)
+        return Chosen(tested, plain.members[0], final, best.fitted_to.length * best.fitted_to.simulates)
 
-    def error(self, predictor: Predictor) -> float:
-        return score(predictor, self.judging.windows(predictor, self.record, self.held))
+    def _final(self, best: _Candidate) -> Predictor:
+        """The mean of the folds' networks, as in bagging, if that is sound. Otherwise a fit to all rows."""
+        every, criterion = self.folds[0] | True, best.fitted_to
+        if len(best.members) > 1 and len(best.members[0].readout):
+            if self._error(mean := _mean(best.members), every) < best.error:
+                return mean
+        start = min(best.members, key=lambda one: self._error(one, every))
+        train = criterion.windows(start, self.record, every, _THOROUGH)
+        final = fitted(start, train, 1 if len(start.readout) else 3, "dynamics" if criterion.simulates else "all")
+        return min(final, start, key=lambda one: self._error(one, every))
 
-    def beats(self, one: Predictor, other: Predictor, by: float = _EARNS) -> bool:
-        return self.error(one) < self.error(other) - by
+    def _fitted(
+        self, starts: list[Predictor], criterion: Criterion, rounds: int, part: Part = "all", work: int = _TRIAL
+    ) -> _Candidate:
+        members = [
+            fitted(start, criterion.windows(start, self.record, ~fold, work), rounds, part)
+            for start, fold in zip(starts, self.folds, strict=True)
+        ]
+        squares = [math.exp(2 * self._error(*pair)) for pair in zip(members, self.folds, strict=True)]
+        return _Candidate(math.log(sum(squares) / len(squares)) / 2, members, criterion)
 
-    def with_filter(self, predictor: Predictor, rows: Tensor) -> Predictor:
+    def _error(self, predictor: Predictor, rows: Tensor) -> float:
+        return score(predictor, self.judging.windows(predictor, self.record, rows))
+
+    def _with_filter(self, predictor: Predictor, rows: Tensor) -> Predictor:
         coloured = replace(predictor, corrected=predictor.corrected | True)
-        coloured = fitted(coloured, one_step(self.record).windows(predictor, self.record, rows), 2, "filter")
-        return predictor if self.beats(predictor, coloured, _EARNS / 2) else coloured
+        coloured = fitted(coloured, one_step(self.record).windows(predictor, self.record, rows, _TRIAL), 2, "filter")
+        harm = self._error(coloured, rows) - self._error(predictor, rows)
+        return coloured if harm < _EARNS / 2 else predictor
 
-    def network(self, rival: Predictor) -> Predictor | None:
-        """Tries each kind at one order, and then the best kind at others. A short record affords more starts."""
-        order, starts = min(max(self.linear.predictor.order, 2), 4), min(max(4000 // len(self.held), 1), 4)
-        tried: list[tuple[float, Shape, Predictor]] = []
+    def _network(self, rival: _Candidate) -> _Candidate:
+        """Tries each kind at one order, and then the best kind at others."""
+        order, tried = min(max(self.linear.predictor.order, 2 + self.fitting.simulates), 4), dict[Shape, _Candidate]()
 
-        def best_after(*shapes: Shape) -> tuple[float, Shape, Predictor]:
-            for shape in shapes * starts:
-                if (network := self._started(shape)) is not None:
-                    tried.append((self.error(network) - _EARNS * shape.affine, shape, network))
-                    print(shape, math.exp(self.error(network)), math.exp(self.error(rival))) if V else None
-            return min(tried, key=lambda one: one[0], default=(math.inf, shapes[0], rival))
+        def best_after(*shapes: Shape) -> Shape:
+            for shape in shapes:
+                starts = [one for fold in self.folds if (one := self._started(shape, ~fold)) is not None]
+                tried[shape] = self._fitted(starts, self.fitting, 3) if starts else rival
+            return min(tried, key=lambda shape: tried[shape].error)
 
-        _, shape, network = best_after(Shape(order, True), Shape(order, False))
-        if not self.beats(network, rival, _EARNS / 2):
+        first = tried[best_after(Shape(order, True), Shape(order, False))]
+        if not self.fitting.simulates and first.error > rival.error - _EARNS / 2:  # a fit to one step is reliable
+            return rival
+        shape = best_after(Shape(order, False, True))
+        best = tried[best_after(*(shape._replace(order=other) for other in (order - 1, order + 2)))]
+        return best.or_better(self._fitted(best.members, self.fitting, 3, work=3 * _TRIAL), 0)
+
+    def _started(self, shape: Shape, rows: Tensor) -> Predictor | None:
+        """After a fit to the raw readings, which is quick and cannot diverge."""
+        record = self.record
+        if record.interval > 1:  # most of its readings are interpolated
+            return _with_network(self.linear.predictor, record, shape, self.rng)
+        firsts = {pair: least if least > SHORT_DEAD_TIME else 0 for pair, (least, _) in self.linear.dead_times.items()}
+        spans = {pair: sorted({*range(a, a + shape.order), *self.linear.spans[pair]}) for pair, a in firsts.items()}
+        if (network := _with_network(least_squares(record, rows, shape.order, spans), record, shape, self.rng)) is None:
             return None
-        shape = best_after(Shape(order, False, True))[1]
-        network = best_after(*(shape._replace(order=other) for other in (order - 1, order + 1 + order // 3)))[2]
-        longer = self.fit(network, replace(self.fitting, rows=3 * self.fitting.rows // 2), 5)
-        network = min(longer, network, key=self.error)
-        return network if self.beats(network, rival) else None
-
-    def _started(self, shape: Shape) -> Predictor | None:
-        record, rows = self.record, ~self.held
-        starts = {pair: lags.start if lags.start > 2 else 0 for pair, lags in self.linear.spans.items()}
-        spans = {pair: range(a, max(a + shape.order, self.linear.spans[pair].start + 1)) for pair, a in starts.items()}
-        # Regressors that are interpolated would mislead, so there the fitted linear model is the start.
-        base = self.linear.predictor if record.interval > 1 else least_squares(record, rows, shape.order, spans)
-        if (network := _with_network(base, record, rows, shape, self.rng)) is None:
-            return None
-        network = (
-            network if record.interval > 1 else self.fit(_white(network), _RAW, 5 if shape.cubic else 3, "dynamics")
-        )
-        network = replace(network, corrected=base.corrected)
-        return self.fit(_white(network) if self.fitting.simulates else network, self.fitting, 2)
+        network = fitted(network, _RAW.windows(network, record, rows, _TRIAL), 4 if shape.cubic else 2, "dynamics")
+        if not self.fitting.simulates:
+            return network
+        brief = Criterion(0, self.fitting.length // _LONGER + 2, simulates=True)  # a longer one might diverge at first
+        return fitted(_white(network), brief.windows(network, record, rows, _TRIAL), 1, "dynamics")
 
 
-V = False
+def _mean(networks: list[Predictor]) -> Predictor:
+    """Of networks of one shape, as one wider network."""
+    means = {
+        name: torch.stack([getattr(one, name) for one in networks]).mean(0) for name in ("linear", "gain", "fading")
+    }
+    hidden, readout = torch.cat([one.hidden for one in networks], 1), torch.cat([one.readout for one in networks])
+    return replace(networks[0], hidden=hidden, readout=readout / len(networks), **means)
 
 
 def _white(predictor: Predictor) -> Predictor:
@@ -140,9 +172,9 @@ def _white(predictor: Predictor) -> Predictor:
     return replace(predictor, corrected=corrected, gain=predictor.gain * corrected)
 
 
-def _with_network(base: Predictor, record: Record, counted: Tensor, shape: Shape, rng: Generator) -> Predictor | None:
+def _with_network(base: Predictor, record: Record, shape: Shape, rng: Generator) -> Predictor | None:
     """With a hidden layer that adds nothing yet, if the rows afford one. It sees levels and changes, standardised."""
-    rows, lags, size = counted.nonzero()[:, 0], base.order * base.outputs, base.outputs
+    rows, lags, size = torch.arange(len(record.ages)), base.order * base.outputs, base.outputs
     regressors = base.regressors(record, rows[:: len(rows) // 20_000 + 1])
     basis, follows = torch.eye(regressors.shape[1]).double(), (base.taps.diff(dim=0) == torch.tensor([0, 1])).all(1)
     basis[lags:-1, lags:-1] -= follows.double().diag(1)
@@ -151,7 +183,7 @@ def _with_network(base: Predictor, record: Record, counted: Tensor, shape: Shape
     basis[:, :-1] /= seen.std(0).where(seen.std(0) > 1e-12, math.inf)
     basis = torch.cat([basis[:, :lags], basis[:, -1:]], 1) if shape.affine else basis
     weights, features = min(int(record.measured[rows].sum()) // _ROWS_PER_WEIGHT, _WEIGHTS), basis.shape[1]
-    if (units := min(weights // (features + size), UNITS if shape.cubic or not shape.affine else UNITS // 2)) < 2:
+    if (units := min(weights // (features + size), _UNITS // (1 + shape.affine))) < 2:
         return None
     width, reach = (0.3, 10.0) if shape.cubic else (1.0, 1.0)  # of the priors
     hidden = torch.randn(features, units, generator=rng, dtype=torch.float64) * width / features**0.5

@@ -7,7 +7,7 @@ from rlloop.envs.actions import Actions
 from rlloop.models.history import Layout
 from rlloop.support.errors import UserError
 
-UNITS = 12  # the most in a NARX model's hidden layer
+UNITS = 48  # the most in a NARX model's hidden layer
 
 
 class ARX:
