@@ -1,4 +1,4 @@
-"""Free runs on the public identification benchmarks, beside ARX and SysIdentPy: python -m experiments.identification PATH
+"""Free runs on identification benchmarks, beside ARX and SysIdentPy: python -m experiments.identification PATH
 
 PATH is a CSV file or a folder of them, with the columns record, u and y. Models are fitted to the record `train` alone.
 Each other record is run free after its first readings. The peer needs `pip install sysidentpy`.

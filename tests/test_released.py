@@ -21,7 +21,7 @@ def test_there_is_a_stored_run_of_each_format():
 
 
 @pytest.mark.parametrize("backend", ["fused", "torch"])
-@pytest.mark.parametrize("run", [*RUNS, "table3"])
+@pytest.mark.parametrize("run", [*RUNS, "table3", "table6"])
 def test_a_stored_run_forecasts_values_and_acts_as_it_did(run, backend):
     controller = rlloop.load(FIXTURES / run, overrides=[f"backend={backend}"])
     known = dict(np.load(FIXTURES / run / "forecast.npz"))

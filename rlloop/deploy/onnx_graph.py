@@ -32,13 +32,19 @@ def export(portable: Portable, folder: Path, prefix: str) -> tuple[str, str]:
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             example = tuple(torch.tensor(getattr(vectors, name)[1]) for name in names)
-            program = torch.onnx.export(portable.eval(), example, dynamo=True, verbose=False, **settings)
+            program = torch.onnx.export(
+                portable.eval(), example, dynamo=True, verbose=False, optimize=False, **settings
+            )
     except torch.onnx.OnnxExporterError as error:
         advice = "your planner, network and functions must not branch on a tensor's value, or leave torch"
         raise UserError(f"the decision could not be traced ({first_cause(error)}): {advice}") from error
     finally:
         logger.setLevel(level)
     assert program is not None
+    # The exporter's own optimiser takes time as the square of the nodes, and a runtime does that work on loading.
+    optimizer = require("onnxscript.optimizer", "deploy")
+    optimizer.fold_constants(program.model, onnx_shape_inference=False)
+    optimizer.remove_unused_nodes(program.model)
     for node in program.model.graph.all_nodes():  # they name this machine's files, and are most of the size
         node.metadata_props.clear()
     program.save(folder / "controller.onnx", external_data=False)

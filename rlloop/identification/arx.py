@@ -13,6 +13,7 @@ _RIDGE = 1e-5  # on standardised inputs
 _NEARLY_STABLE = 1.02  # a plant that grows more slowly than this in a step is taken to be stable, and misjudged
 _HISTORIES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
 _ENOUGH = 16  # where any memory helps, this much filters noise and improves long forecasts, though not the next step
+_UNSETTLED = 12  # steps of a horizon past the dead time. Plans that look further end in large errors of the model.
 _FOLDS, _ROWS, _WEIGHTS = 5, 20_000, 1000
 
 
@@ -90,6 +91,8 @@ def horizon_for(coefficients: Tensor, layout: Layout, obs: Tensor, longest: int)
     responses = step_responses(coefficients, layout, 3 * CALIBRATED + layout.history)
     sizes = (responses / obs.double().std(0).nan_to_num(1.0).clamp_min(1e-30)).nan_to_num(0, 0, 0).abs().amax(2)
     first = int((sizes > 0).int().argmax(0).max())
+    if (sizes[-1] > 1.8 * sizes[(len(sizes) + first) // 2]).any() or not sizes[-1].any():  # it integrates, or runs away
+        return first + min(longest, _UNSETTLED)
     reached = (sizes >= 0.5 * sizes.amax(0)).int().argmax(0).max()
     delay = (sizes >= 0.1 * sizes[: first + 3 * longest].amax(0)).int().argmax(0).max()
     return int(reached.add(1).minimum(delay + longest).clamp(10, first + 100))

@@ -43,7 +43,7 @@ def is_open_loop(log: Log, signals: Signals) -> bool:
     before = ((some - lag).clip(0) for lag in range(_REACTION))
     surprises = np.hstack([residuals(lagged(np.hstack([y, d, u]), at, order), y[at + 1]) for at in before])
     ranks = np.hstack([moves, surprises]).argsort(0).argsort(0)
-    return bool(np.abs(np.corrcoef(ranks.T)[: u.shape[1], u.shape[1] :]).max() < _PASSED_ON)
+    return bool(np.abs(np.corrcoef(ranks.T))[: u.shape[1], u.shape[1] :].max() < _PASSED_ON)
 
 
 def shortcoming(log: Log, signals: Signals, tracked: int) -> str | None:

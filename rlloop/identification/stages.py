@@ -18,6 +18,7 @@ from rlloop.models.nominal import UNITS
 
 _EARNS = 0.05  # the share of the held-out error that a more complex model must take off
 _EXACT = 0.05  # a simulation's error, in deviations, below which feedback cannot bias a fit to it by much
+_BLIND = 0.8  # and that above which a linear model explains next to nothing
 _ROWS_PER_WEIGHT, _WEIGHTS = 8, 300  # of a network
 _SHORT, _LONGER, _LONGEST = 100, 8, 4000  # steps of the first simulations, their growth in a stage, and their most
 _FILTERED = 500  # steps of a window: a shorter one would favour filters that forget their start quickly
@@ -84,7 +85,7 @@ class _Search:
         best = plain = self._fitted([self.linear.predictor] * len(self.folds), one_step(record), 2)
         if self.fitting.simulates:
             best = best.or_better(self._fitted(list(map(_white, plain.members)), self.fitting, 3))
-        best = best.or_better(self._network(best))
+        best = best.or_better(self._network(best), _EARNS * (len(self.folds) == 1))  # bagging adds as much again
         while best.fitted_to.simulates and (length := _LONGER * best.fitted_to.length) <= self.judging.length:
             refined = self._fitted(best.members, replace(self.fitting, length=length), 2, "dynamics", 3 * _TRIAL)
             if (best := best.or_better(refined)) is not refined:
@@ -94,12 +95,21 @@ class _Search:
             tested, final = self._with_filter(tested, ~held), self._with_filter(final, held | True)
         return Chosen(tested, plain.members[0], final, best.fitted_to.length * best.fitted_to.simulates)
 
+    def _promising(self, shape: Shape, rival: Predictor) -> bool:
+        """Whether one network fits the first fold, or the rows outside it, clearly better. Most plants stop here."""
+        held = self.folds[0]
+        if (network := self._started(shape, ~held)) is None:
+            return False
+        network = fitted(network, self.fitting.windows(network, self.record, ~held, _TRIAL), 2)
+        unseen, seen = (self._error(rival, rows) - self._error(network, rows) for rows in (held, ~held))
+        return unseen > _EARNS / 2 or seen > 3 * _EARNS
+
     def _final(self, best: _Candidate) -> Predictor:
         """The mean of the folds' networks, as in bagging, if that is sound. Otherwise a fit to all rows."""
         every, criterion = self.folds[0] | True, best.fitted_to
-        if len(best.members) > 1 and len(best.members[0].readout):
-            if self._error(mean := _mean(best.members), every) < best.error:
-                return mean
+        bagged = len(best.members) > 1 and len(best.members[0].readout)
+        if bagged and self._error(mean := _mean(best.members), every) < best.error:
+            return mean
         start = min(best.members, key=lambda one: self._error(one, every))
         train = criterion.windows(start, self.record, every, _THOROUGH)
         final = fitted(start, train, 1 if len(start.readout) else 3, "dynamics" if criterion.simulates else "all")
@@ -126,19 +136,23 @@ class _Search:
 
     def _network(self, rival: _Candidate) -> _Candidate:
         """Tries each kind at one order, and then the best kind at others."""
-        order, tried = min(max(self.linear.predictor.order, 2 + self.fitting.simulates), 4), dict[Shape, _Candidate]()
+        simulates, tried = self.fitting.simulates, dict[Shape, _Candidate]()
+        order = min(max(self.linear.predictor.order, 3), 4) if simulates else 2
 
         def best_after(*shapes: Shape) -> Shape:
             for shape in shapes:
                 starts = [one for fold in self.folds if (one := self._started(shape, ~fold)) is not None]
                 tried[shape] = self._fitted(starts, self.fitting, 3) if starts else rival
-            return min(tried, key=lambda shape: tried[shape].error)
+            return min(tried, key=lambda shape: tried[shape].error + _EARNS * shape.order)
 
-        first = tried[best_after(Shape(order, True), Shape(order, False))]
-        if not self.fitting.simulates and first.error > rival.error - _EARNS / 2:  # a fit to one step is reliable
+        if rival.error > math.log(_BLIND):  # then its dead times are chance, as they are where the effect is even
+            lags = self.linear.spans
+            self.linear = Linear(self.linear.predictor, dict.fromkeys(lags, range(1)), dict.fromkeys(lags, (0, 0)))
+        if not self._promising(Shape(order, False), rival.members[0]):
             return rival
+        best_after(Shape(order, True), Shape(order, False))
         shape = best_after(Shape(order, False, True))
-        best = tried[best_after(*(shape._replace(order=other) for other in (order - 1, order + 2)))]
+        best = tried[best_after(*(shape._replace(order=other) for other in (order - 1, order + 1 + simulates)))]
         return best.or_better(self._fitted(best.members, self.fitting, 3, work=3 * _TRIAL), 0)
 
     def _started(self, shape: Shape, rows: Tensor) -> Predictor | None:
@@ -146,8 +160,11 @@ class _Search:
         record = self.record
         if record.interval > 1:  # most of its readings are interpolated
             return _with_network(self.linear.predictor, record, shape, self.rng)
-        firsts = {pair: least if least > SHORT_DEAD_TIME else 0 for pair, (least, _) in self.linear.dead_times.items()}
-        spans = {pair: sorted({*range(a, a + shape.order), *self.linear.spans[pair]}) for pair, a in firsts.items()}
+        # Under feedback, further lags of an action would let a network learn the controller.
+        spans = {pair: [*range(lags.start, lags.start + shape.order)] for pair, lags in self.linear.spans.items()}
+        for pair, (least, _) in self.linear.dead_times.items() if self.fitting.simulates else ():
+            first = least if least > SHORT_DEAD_TIME else 0
+            spans[pair] = sorted({*range(first, first + shape.order), *self.linear.spans[pair]})
         if (network := _with_network(least_squares(record, rows, shape.order, spans), record, shape, self.rng)) is None:
             return None
         network = fitted(network, _RAW.windows(network, record, rows, _TRIAL), 4 if shape.cubic else 2, "dynamics")
@@ -159,11 +176,10 @@ class _Search:
 
 def _mean(networks: list[Predictor]) -> Predictor:
     """Of networks of one shape, as one wider network."""
-    means = {
-        name: torch.stack([getattr(one, name) for one in networks]).mean(0) for name in ("linear", "gain", "fading")
-    }
+    columns = zip(*((one.linear, one.gain, one.fading) for one in networks), strict=True)
+    linear, gain, fading = (torch.stack(column).mean(0) for column in columns)
     hidden, readout = torch.cat([one.hidden for one in networks], 1), torch.cat([one.readout for one in networks])
-    return replace(networks[0], hidden=hidden, readout=readout / len(networks), **means)
+    return replace(networks[0], linear=linear, gain=gain, fading=fading, hidden=hidden, readout=readout / len(networks))
 
 
 def _white(predictor: Predictor) -> Predictor:

@@ -23,6 +23,7 @@ from rlloop.runner.identification import Identification
 from rlloop.support.errors import UserError
 from rlloop.training.schedule import OFFLINE_ROUND
 
+_JUDGED = 10  # steps ahead. Further on, even a right model of an unstable plant forecasts badly.
 FOUND = ("model.history", "model.method", "planner.horizon", "offline.updates", "env.action_levels", "signals.weights")
 
 
@@ -79,7 +80,7 @@ def _by_prediction_error(
     assert isinstance(actions, BoxActions)
     fit = identification.identify(config, log, normalised, layout, actions.half)
     model, no_change = (x.square().nanmean(1).sqrt() for x in (fit.held_out.model, fit.held_out.no_change))
-    return fit if seldom or chosen or (model < SCARCELY * no_change).any(0).all() else None
+    return fit if seldom or chosen or ((model / no_change)[:_JUDGED].nanmedian(0).values < SCARCELY).all() else None
 
 
 def report_fit(folder: Path, parts: Parts, learner: NominalLearner, facts: dict) -> None:

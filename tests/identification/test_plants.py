@@ -142,15 +142,16 @@ def test_a_model_that_explains_nothing_is_told():
     assert controller.config["model"]["history"] == 1
 
 
-def test_the_network_is_trusted_where_the_plant_is_not_linear():
-    valve, level = np.repeat(np.random.default_rng(0).uniform(-1, 1, 150), 10), [0.0]
+@pytest.mark.parametrize("more", [[], ["model.method=least_squares", "model.history=1"]])
+def test_the_network_is_trusted_where_the_plant_is_not_linear(more):
+    valve, level = np.repeat(np.random.default_rng(0).uniform(-1, 1, 50), 5), [0.0]
     for u in valve[:-1]:
         level.append(0.8 * level[-1] + u**2)
     np.savetxt("log.csv", np.c_[level, valve], delimiter=",", header="y,u", comments="")
     settings = ["dataset=log.csv", "steps=0", "signals.outputs=[y]", "signals.actions=[u]", "hydra.run.dir=run"]
-    call(train, *settings)
+    call(train, *settings, *more)
     errors = json.loads(Path("run/fit.json").read_text())["errors"]
-    assert errors["model"]["y"][9] < 0.8 * errors["linear"]["y"][9]
+    assert errors["model"]["y"][9] < 0.3 * errors["linear"]["y"][9]
 
 
 def test_a_pole_just_outside_the_circle_is_pulled_in_and_a_truly_unstable_one_is_kept():
