@@ -18,7 +18,9 @@ from rlloop.support.keys import dotted
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
 
 
-@pytest.mark.parametrize("page", [page.stem for page in PAGES if "```bash" in page.read_text()] + ["equipment"])
+@pytest.mark.parametrize(
+    "page", [page.stem for page in PAGES if "```bash" in page.read_text()] + ["equipment", "identification"]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     blocks = re.findall(r"^```(python|bash|yaml)\n(.*?)^```", (ROOT / f"docs/{page}.md").read_text(), re.M | re.S)

@@ -51,7 +51,7 @@ class Violations:
         """[H,B,O], where B may be 1: the forecast's error at the accepted risk. Recent innovations can raise it."""
         if self.intervals is None:
             return self.units().new_zeros(horizon, 1, 1)
-        errors = self.intervals.errors(horizon)[:, None]
+        errors = self.intervals.tightening(horizon)[:, None]
         if context.innovations is not None:
             errors = errors.maximum(INNOVATION * context.innovations)
         return self.deviations * errors

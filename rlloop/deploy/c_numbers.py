@@ -15,6 +15,7 @@ from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
 from rlloop.models.history import EDGE
 from rlloop.models.mlp import MLP
 from rlloop.models.nominal import ARX, NARX, Physics
+from rlloop.models.observer import UNUSUAL
 from rlloop.models.ranges import LARGEST
 from rlloop.planners import CEM
 from rlloop.problem.constraints import LONG, Bounds, Levels, RateLimit
@@ -96,6 +97,7 @@ def _nominal(portable: Portable) -> Numbers:
         **_arrays(arx, LINEAR_CENTRE="centre", DRIFT="drift", TO_REST="to_rest"),
         **{"REGRESSORS": len(rows), "REGRESSOR_PLACES": rows, "COEFFICIENTS": coefficients[rows]},
         **{"CORRECTED": len(corrected), "CORRECTED_PLACES": corrected, "KALMAN_GAIN": gain[:, corrected]},
+        "UNUSUAL_ERRORS": UNUSUAL * observer.errors if observer else _NOTHING,
         **{"COLOURED": narx is not None, "ESTIMATES": len(observer.stack.kept) if observer else 0},
         **{"HIDDEN_UNITS": units, "HIDDEN": hidden[rows], "UNIT_TABLE": narx.units[:, :units] if narx else empty},
         **_arrays(narx, READOUT="readout", NOISE_KEPT="kept"),
@@ -180,7 +182,7 @@ def _limits(portable: Portable) -> Numbers:
         "LIMIT_RANKS": [violations.priorities.index(term.priority) for term, _ in limits],
         "LIMIT_LOW": torch.tensor([term.low[i] for term, i in limits]),
         "LIMIT_HIGH": torch.tensor([term.high[i] for term, i in limits]),
-        "ERRORS": intervals.errors(horizon) if limits else _NOTHING,
+        "ERRORS": intervals.tightening(horizon) if limits else _NOTHING,
         "UNITS": violations.units() if limits else _NOTHING,
         **{"DEVIATIONS": violations.deviations, "PRIORITY": PRIORITY, "INNOVATION_RATIO": INNOVATION},
     }

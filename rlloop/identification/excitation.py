@@ -46,6 +46,12 @@ def is_open_loop(log: Log, signals: Signals) -> bool:
     return bool(np.abs(np.corrcoef(ranks.T))[: u.shape[1], u.shape[1] :].max() < _PASSED_ON)
 
 
+def has_effect(log: Log, signals: Signals) -> bool:
+    """Whether any output answers to the actions."""
+    y, _, d, u, rows, order = _standardised(log, signals)
+    return bool(_effects(y, d, u, thinned(rows), order)[0].max() >= _SIGNIFICANT)
+
+
 def shortcoming(log: Log, signals: Signals, tracked: int) -> str | None:
     """What the log does not show, if anything. The first `tracked` outputs must each answer to the actions."""
     (y, setpoints, d, u, rows, order), names = _standardised(log, signals), ", ".join(map(str, signals.actions))

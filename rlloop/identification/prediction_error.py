@@ -19,6 +19,7 @@ _ROUND = 8  # iterations, after which the errors' sizes and the priors are renew
 _WILD = 30.0  # standard deviations at which a simulation has diverged, and its error stops growing
 _REACH = 3.0  # the prior deviation of an input's weight, in usual changes of the output
 _ROWS = 20_000  # readings in one fit or score
+_REAL_PAST = 5  # rows of a segment before its first window, whose start would otherwise be taken for a rest
 _OVERLAP = 3  # simulations that pass through each row
 
 
@@ -36,7 +37,7 @@ class Criterion:
         length = min(self.length, int(record.ages.max()) - settling)
         apart = max(length // _OVERLAP, 1) if self.simulates else length
         follows = (record.ages[1:] > 0).nonzero()[:, 0]
-        starts = follows[record.ages[follows] % apart == 0]
+        starts = follows[record.ages[follows] % apart == min(_REAL_PAST, settling, apart - 1)]
         latest = torch.where(record.measured.all(1), torch.arange(len(counted)), 0).cummax(0).values
         starts = latest[starts].maximum(starts - record.ages[starts]).maximum(starts - settling).unique()
         total = counted.cumsum(0)

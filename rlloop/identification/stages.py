@@ -21,7 +21,9 @@ _EXACT = 0.05  # a simulation's error, in deviations, below which feedback canno
 _BLIND = 0.8  # and that above which a linear model explains next to nothing
 _ROWS_PER_WEIGHT, _WEIGHTS = 8, 300  # of a network
 _SHORT, _LONGER, _LONGEST = 100, 8, 4000  # steps of the first simulations, their growth in a stage, and their most
-_FILTERED = 500  # steps of a window: a shorter one would favour filters that forget their start quickly
+_FILTERED = 500  # the most steps of a window: a short one would favour filters that forget their start quickly
+_PLAINER = 3  # orders that it is worth to be affine in the inputs, which extrapolates better
+_PROMISING = 0.35  # a gain in the logarithm of the fitted error that overfitting alone seldom gives
 _FEW, _FOLDS, _BLOCKS = 2000, 4, 9  # readings, below which there are this many folds; the later folds' blocks
 _UNITS = UNITS // _FOLDS
 _TRIAL, _THOROUGH = 10**6, 8 * 10**6  # errors times parameters: in the fit of a candidate, and of the one chosen
@@ -44,7 +46,9 @@ class Chosen(NamedTuple):
 
 
 def one_step(record: Record) -> Criterion:
-    return Criterion(min(32 + 3 * record.interval, record.usual_length // 10), _FILTERED)
+    return Criterion(
+        min(32 + 3 * record.interval, record.usual_length // 10), min(max(len(record.ages) // 8, 100), _FILTERED)
+    )
 
 
 def choose(record: Record, held: Tensor, linear: Linear, open_loop: bool | None, rng: Generator) -> Chosen:
@@ -102,7 +106,7 @@ class _Search:
             return False
         network = fitted(network, self.fitting.windows(network, self.record, ~held, _TRIAL), 2)
         unseen, seen = (self._error(rival, rows) - self._error(network, rows) for rows in (held, ~held))
-        return unseen > _EARNS / 2 or seen > 3 * _EARNS
+        return unseen > _EARNS * (0.5 if len(self.folds) == 1 else 3) or seen > _PROMISING
 
     def _final(self, best: _Candidate) -> Predictor:
         """The mean of the folds' networks, as in bagging, if that is sound. Otherwise a fit to all rows."""
@@ -143,7 +147,7 @@ class _Search:
             for shape in shapes:
                 starts = [one for fold in self.folds if (one := self._started(shape, ~fold)) is not None]
                 tried[shape] = self._fitted(starts, self.fitting, 3) if starts else rival
-            return min(tried, key=lambda shape: tried[shape].error + _EARNS * shape.order)
+            return min(tried, key=lambda shape: tried[shape].error + _EARNS * (shape.order - _PLAINER * shape.affine))
 
         if rival.error > math.log(_BLIND):  # then its dead times are chance, as they are where the effect is even
             lags = self.linear.spans

@@ -63,12 +63,13 @@ class Ensemble(Model):
             stack.size,
         )
         self.heads, self._learns_reward, zeros = Heads(stack.predicted), learns_reward, net.params.new_zeros
+        self.errors = zeros(CALIBRATED, stack.observed)  # root mean square, on rows that had not been trained on
         self.arx: ARX | None = None
         self.observer: Observer | None = None
         if isinstance(stack, Regressors):
             layout = stack.layout
             self.arx = NARX(layout, stack.kept[: layout.observed]) if layout.coloured else ARX(layout, self.device)
-            self.observer = Observer(stack, self.arx, actions, self._mean_step)
+            self.observer = Observer(stack, self.arx, actions, self._mean_step, self.errors[0])
         self._estimator: Observer | Differences = self.observer or stack  # type: ignore[assignment]
         self.nominal = physics or self.arx
         start = zeros(self.heads.outputs, 1)
@@ -77,7 +78,6 @@ class Ensemble(Model):
         self.inputs, self.targets = Moments(stack.size, self.device), Moments(self.heads.targets, self.device)
         self.can_end = zeros(1)  # off until the data holds a termination, or the planner would hunt for false ones
         self.reward_scale, self.trust = zeros(()) + 1, zeros(()) + (self.nominal is None)
-        self.errors = zeros(CALIBRATED, stack.observed)  # root mean square, on rows that had not been trained on
 
     @property
     def gate(self) -> Gate | None:

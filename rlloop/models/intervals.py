@@ -49,6 +49,10 @@ class Intervals:
             return self._model.errors[torch.arange(horizon, device=self.widths.device).clamp_max(CALIBRATED - 1)]
         return extrapolated(self.widths * self.spreads / GAUSSIAN, horizon)
 
+    def tightening(self, horizon: int) -> Tensor:
+        """[H,O]: the errors that limits allow for. A filter's are exact, so a plan keeps room for one more step."""
+        return self.errors(horizon + 1)[1:] if isinstance(self._model.arx, NARX) else self.errors(horizon)
+
     def forecast(self, paths: Trajectories) -> Forecast:
         """Of the first candidate, rolled out with no noise."""
         model, states, normalised = self._model, paths.states[:, :, :, 0, 0], paths.actions[:, :, :, 0, 0]

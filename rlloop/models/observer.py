@@ -16,6 +16,7 @@ from rlloop.models.nominal import ARX, NARX
 from rlloop.support.machine import readable
 
 GAIN = 0.02  # the share of each innovation that joins the disturbance estimate, at most
+UNUSUAL = 1.2  # the innovations' mean size, over their usual deviation, from which on the filter quickens
 _SETTLING = 100  # readings after which a filter has forgotten its start
 
 
@@ -23,11 +24,12 @@ class Observer:
     """Its carry is the last state, and then the gate's memory."""
 
     def __init__(
-        self, stack: Regressors, arx: ARX, actions: Actions, predict: Callable[[Tensor, Tensor], Tensor]
+        self, stack: Regressors, arx: ARX, actions: Actions, predict: Callable[[Tensor, Tensor], Tensor], errors: Tensor
     ) -> None:
-        """`predict` maps z[B,Z] and a normalised action[B,A] to the next state."""
+        """`predict` maps z[B,Z] and a normalised action[B,A] to the next state, with the usual errors[O]."""
         self.stack, self.arx, self._actions, self._predict = stack, arx, actions, predict
         self.gate: Gate | None = None
+        self.errors = errors
         self.gain = (
             arx.gain if isinstance(arx, NARX) else pad(GAIN * stack.moving.diag(), (stack.size - stack.observed, 0))
         )
@@ -85,7 +87,22 @@ class Observer:
         readings = torch.cat([estimate, readings], 1)
         if stack.periods is not None:
             readings = readings - whole_periods(estimate - stack.middle, stack.periods).repeat(1, stack.history)
-        return torch.cat([readings, actions, disturbance], 1) + (estimate - seen) * stack.moving @ self.gain, memory
+        innovation, lagged = (estimate - seen) * stack.moving, readings.shape[1]
+        if isinstance(self.arx, NARX):
+            readings = readings + innovation * self._filtering(memory) @ self.gain[:, :lagged]
+        return torch.cat(
+            [readings, actions, disturbance + innovation @ self.gain[:, -disturbance.shape[1] :]], 1
+        ), memory
+
+    def _filtering(self, memory: Tensor) -> Tensor | float:
+        """[B,O]: 1, or less where recent innovations are larger than noise explains, as at a start or in an upset.
+
+        The estimate then moves to the reading, by covariance matching (Mehra, 1972).
+        """
+        if self.gate is None:
+            return 1.0
+        share = (UNUSUAL * self.errors / self.gate.innovations(memory).clamp_min(1e-30)).clamp_max(1).square()
+        return share.where(self.gate.intervals == 1, 1.0)
 
     def _at_rest(self, obs: Tensor, action: Tensor) -> Tensor:
         """obs[M,O] under action[M,V] for ever. Where that is NaN, under the action that would hold it there."""

@@ -41,6 +41,7 @@ def obstacle(config: Config, log: Log, actions: Actions) -> str | None:
         "model.physics": config.model.physics,
         "model.network": config.model.network,
         "a given model.history": "model.history" not in config.auto,
+        "a given model.hidden": "model.hidden" not in config.auto and not (signals.reward or signals.terminated),
         "signals.periods": signals.periods,
         "discrete actions": not isinstance(actions, BoxActions),
         f"more than {_OUTPUTS} outputs": count > _OUTPUTS,

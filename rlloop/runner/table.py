@@ -14,6 +14,7 @@ from rlloop.config.schema import Config
 from rlloop.data.tables import Log, Table
 from rlloop.envs.actions import Actions, BoxActions, make_actions
 from rlloop.identification import arx
+from rlloop.identification.excitation import has_effect
 from rlloop.identification.learner import NominalLearner
 from rlloop.models.history import Layout
 from rlloop.models.nominal import NARX, step_responses
@@ -75,7 +76,7 @@ def _by_prediction_error(
             f"an output that is not measured in most rows, as {seldom[0]} is," if seldom else f"model.method={chosen}"
         )
         raise UserError(f"{wanted} does not work with {obstacle}")
-    if obstacle or not (informative or seldom or chosen):
+    if obstacle or not (seldom or chosen or (informative and has_effect(log, config.signals))):
         return None
     assert isinstance(actions, BoxActions)
     fit = identification.identify(config, log, normalised, layout, actions.half)

@@ -64,7 +64,7 @@ def test_an_output_that_is_seldom_measured_is_controlled(name, run_of):
 
 def test_a_titration_curve_gets_a_hidden_layer(run_of):
     assert compare("Neutraliser", run_of("Neutraliser"), 1.3)["hidden_units"] > 0
-    check_backends("Neutraliser", run_of("Neutraliser"))
+    check_backends("Neutraliser", run_of("Neutraliser"), range(5))
 
 
 def test_missing_readings_are_counted_in_measuring_intervals(run_of):
@@ -80,13 +80,14 @@ def test_missing_readings_are_counted_in_measuring_intervals(run_of):
 
 def test_a_forecast_filters_its_past(run_of):
     plant, controller = PLANTS["Analyser"], rlloop.load(run_of("Analyser"))
-    readings = [plant.reset(seed=0)[0], *(plant.step([70])[0] for _ in range(39))]
-    future = controller.imagine(readings[-1], [[70]] * 10, (readings[:-1], [[70]] * 39)).observations[0, :, 0]
-    real = [plant.step([70]) and plant.y[0] for _ in range(10)]
-    assert np.isnan(readings[-1][0]) and real[0] > readings[20][0] + 5 and future == pytest.approx(real, abs=1.5)
+    actions = [[40]] * 20 + [[60]] * 39
+    readings = [plant.reset(seed=0)[0], *(plant.step(action)[0] for action in actions)]
+    future = controller.imagine(readings[-1], [[60]] * 10, (readings[:-1], actions)).observations[0, :, 0]
+    real = [plant.step([60]) and plant.y[0] for _ in range(10)]
+    assert np.isnan(readings[-1][0]) and real[0] > readings[40][0] + 3 and future == pytest.approx(real, abs=1.5)
 
 
-def check_backends(name, run):
+def check_backends(name, run, seeds=range(1)):
     """The kernel and C agree with the reference."""
     plant = PLANTS[name]
     obs, moves = plant.reset(seed=0)[0], np.linspace(0.9, 1.1, 30)[:, None] * plant.u
@@ -96,13 +97,18 @@ def check_backends(name, run):
     )
     np.testing.assert_allclose(fused, plain, atol=2e-3)
     call(deploy, f"run={run}", "out=out", "format=c")
-    act, state = in_c("out"), [np.zeros(json.loads(Path("out/controller.json").read_text())["state_size"])]
+    act, size = in_c("out"), json.loads(Path("out/controller.json").read_text())["state_size"]
 
-    def control(obs, last):
-        action, state[0] = act(obs, last, state[0])
-        return action
+    def start():
+        state = [np.zeros(size)]
 
-    assert operate(plant, lambda: control, range(1))[0] == pytest.approx(played(plant, rlloop.load(run))[0], rel=0.05)
+        def control(obs, last):
+            action, state[0] = act(obs, last, state[0])
+            return action
+
+        return control
+
+    assert operate(plant, start, seeds)[0] == pytest.approx(played(plant, rlloop.load(run), seeds)[0], rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def test_a_model_that_explains_nothing_is_told():
 
 @pytest.mark.parametrize("more", [[], ["model.method=least_squares", "model.history=1"]])
 def test_the_network_is_trusted_where_the_plant_is_not_linear(more):
-    valve, level = np.repeat(np.random.default_rng(0).uniform(-1, 1, 50), 5), [0.0]
+    valve, level = np.repeat(np.random.default_rng(0).uniform(-1, 1, 80), 5), [0.0]
     for u in valve[:-1]:
         level.append(0.8 * level[-1] + u**2)
     np.savetxt("log.csv", np.c_[level, valve], delimiter=",", header="y,u", comments="")

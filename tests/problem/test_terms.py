@@ -121,7 +121,8 @@ def test_priorities_rank_any_size_of_violation_on_known_dynamics():
 
 @pytest.mark.parametrize(("name", "kind"), [("Batch", "c"), ("HeatPump", "c"), ("Building", "c"), ("HeatPump", "onnx")])
 def test_an_export_costs_what_python_does(name, kind, run_of):
-    call(deploy, f"run={run_of(name)}", "out=out", f"format={kind}", "preview=true")
+    brief = ["planner.iterations=1", "planner.solver_iterations=5", "planner.horizon=6"] * (kind == "onnx")  # to trace
+    call(deploy, f"run={run_of(name)}", "out=out", f"format={kind}", "preview=true", *brief)
     plant, facts = SUITE[name], json.loads(Path("out/controller.json").read_text())
     act, (rows, columns) = (in_c if kind == "c" else in_onnx)("out"), facts["preview"].values()
 
@@ -136,7 +137,7 @@ def test_an_export_costs_what_python_does(name, kind, run_of):
         return control
 
     cost, violations = operate(plant, start, SEEDS)
-    assert cost == pytest.approx(played(plant, rlloop.load(run_of(name)))[0], rel=0.05)
+    assert cost == pytest.approx(played(plant, rlloop.load(run_of(name), overrides=brief))[0], rel=0.05)
     assert violations <= 2 * (name == "Building")
     assert name != "HeatPump" or {
         act([np.nan] * 2, [x], np.zeros(facts["state_size"]), np.zeros((rows, 1)))[0][0] for x in (np.nan, 0.98)

@@ -378,7 +378,14 @@ static void observe(const float *obs, const float *previous, int first, float *z
         }
     }
     memcpy(z, estimate, sizeof estimate);
-    EACH(o, OBSERVED * NOMINAL) EACH(k, CORRECTED) z[CORRECTED_PLACES[k]] += innovations[o] * KALMAN_GAIN[o * CORRECTED + k];
+    EACH(o, first ? 0 : OBSERVED * NOMINAL) { /* it quickens where the innovations are unusually large */
+        float share = 1, recent = GATED && GATE_WIDTHS[o] < LARGEST ? KEPT(SCALE) : 0;
+        if (GATED && INTERVALS[GATED * o] == 1) share = square(fminf(UNUSUAL_ERRORS[o] / fmaxf(recent, 1e-30f), 1));
+        EACH(k, CORRECTED) {
+            int i = CORRECTED_PLACES[k];
+            z[i] += innovations[o] * (i < SIZE - ESTIMATES ? share : 1) * KALMAN_GAIN[o * CORRECTED + k];
+        }
+    }
 }
 
 /* ---- The value ---- */
