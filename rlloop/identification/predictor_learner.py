@@ -44,7 +44,7 @@ class PredictorLearner(NominalLearner):
         """The log's held-out errors are measured already. Newer rows add to them."""
         if source.added > self._known and (found := self._record(source, len(source) + 4 * self._model.history + 64)):
             record, rows = found
-            new = rows >= min(len(record.ages), int(rows.max()) + 1) - len(source)
+            new = rows >= len(rows) - len(source)
             self._tally(self._identified.forecasts(self._identified.predictor, record, new, self._horizon))
         errors = self._errors()[FULL, :1, self._outputs] * self._model.targets.inverse[self._outputs]
         return {"model/holdout_error": float(errors.square().mean())} if len(errors) else {}
@@ -55,7 +55,6 @@ class PredictorLearner(NominalLearner):
     def _fit_nominal(self, source: Sampler) -> None:
         if source.added >= self._known + _EVERY and (found := self._record(source, _ROWS)):
             record, predictor = found[0], self._identified.predictor
-            predictor = replace(predictor, corrected=predictor.corrected | (predictor.gain[:, -1:] == 0).all())
             predictor = fitted(predictor, one_step(record).windows(predictor, record, record.ages >= 0), 1)
             self._take(replace(self._identified, predictor=predictor), record, source.added)
 

@@ -11,6 +11,7 @@ from rlloop.protocols import Trajectories
 
 AHEAD, COVERAGE = 20, 0.9  # the steps that are calibrated, and the share of outcomes that an interval should hold
 STARTLING = 3.0  # in intervals' widths: larger errors count as this, so that one spike is no lasting surprise
+_HELD_OUT = 0.2  # of the rows, about
 GAUSSIAN = 1.645  # deviations that hold that share
 
 
@@ -50,8 +51,16 @@ class Intervals:
         return extrapolated(self.widths * self.spreads / GAUSSIAN, horizon)
 
     def tightening(self, horizon: int) -> Tensor:
-        """[H,O]: the errors that limits allow for. A filter's are exact, so a plan keeps room for one more step."""
-        return self.errors(horizon + 1)[1:] if isinstance(self._model.arx, NARX) else self.errors(horizon)
+        """[H,O]: the errors that limits allow for.
+
+        A filter's have no slack. So they are taken a step further on, which leaves the next plan feasible, and at an
+        upper confidence bound, since the held-out rows hold few separate long forecasts.
+        """
+        if not isinstance(self._model.arx, NARX):
+            return self.errors(horizon)
+        ahead = torch.arange(1, horizon + 1, device=self.widths.device)[:, None]
+        separate = (_HELD_OUT * self._model.inputs.count[0] / ahead).clamp_min(1).float()
+        return self.errors(horizon + 1)[1:] * (1 + separate.rsqrt())
 
     def forecast(self, paths: Trajectories) -> Forecast:
         """Of the first candidate, rolled out with no noise."""

@@ -37,16 +37,16 @@ class Identification(NamedTuple):
 def obstacle(config: Config, log: Log, actions: Actions) -> str | None:
     """What the method does not work with, if there is any such thing here."""
     signals, count = config.signals, len(config.signals.outputs)
+    pairs, asked = count * (actions.size + len(signals.disturbances)), "model.method" not in config.auto
     obstacles = {
         "model.physics": config.model.physics,
         "model.network": config.model.network,
-        "a given model.history": "model.history" not in config.auto,
-        "a given model.hidden": "model.hidden" not in config.auto and not (signals.reward or signals.terminated),
+        "a given model.history": not (asked or "model.history" in config.auto),
+        "a given model.hidden": not (asked or "model.hidden" in config.auto or signals.reward or signals.terminated),
         "signals.periods": signals.periods,
         "discrete actions": not isinstance(actions, BoxActions),
         f"more than {_OUTPUTS} outputs": count > _OUTPUTS,
-        f"more than {_PAIRS} pairs of an input and an output": count * (actions.size + len(signals.disturbances))
-        > _PAIRS,
+        f"more than {_PAIRS} pairs of an input and an output": pairs > _PAIRS,
         f"fewer than {_READINGS} readings of an output": log.read.sum(0).min() < _READINGS,
         f"segments of under {_SEGMENT} rows": 2 * np.median(log.ages) < _SEGMENT,
         "an output that never moves": not np.ptp(log.obs[:, :count], axis=0).all(),

@@ -176,8 +176,10 @@ class Run:
             spaces = (self.task.observation_space, self.task.action_space)
             if saved is None:
                 self._reason = verdict.before_fitting(config, dataset)
-                found, self._identification = identify(config, dataset, *spaces, not self._objection(config))
-            if earlier and (saved or not (self._identification or earlier["model"]["method"] == "prediction_error")):
+                begun = config.following({"model.method": earlier["model"]["method"]}) if earlier else config
+                begun.auto -= {"model.method"} if earlier else set()
+                found, self._identification = identify(begun, dataset, *spaces, not self._objection(config))
+            if earlier:
                 found = {key: dotted(earlier)[key] for key in FOUND}
             elif self._objection(config) and not self._identification:
                 del found["model.history"], found["planner.horizon"]  # so new steps get an env's recipe

@@ -43,10 +43,8 @@ def identify(
     stepped = any(levels if config.env.action_levels is None else config.env.action_levels)
     fit, longest = _by_prediction_error(config, log, actions, normalised, layout, informative), 10 if stepped else 25
     if fit is None:
-        method, (history, horizon) = (
-            "least_squares",
-            arx.identify(obs, normalised.double(), ages, known, layout, longest),
-        )
+        method = "least_squares"
+        history, horizon = arx.identify(obs, normalised.double(), ages, known, layout, longest)
     else:
         method, history = "prediction_error", fit.identified.history
         narx = NARX(layout._replace(history=history, coloured=True), torch.zeros(layout.observed))
@@ -67,19 +65,18 @@ def _by_prediction_error(
 ) -> Identification | None:
     """Where the log shows too little for that, least squares goes on learning from the steps that follow."""
     chosen = None if "model.method" in config.auto else config.model.method
-    obstacle = (
-        "model.method=least_squares" if chosen == "least_squares" else identification.obstacle(config, log, actions)
-    )
+    obstacle = f"model.method={chosen}" if chosen == "least_squares" else identification.obstacle(config, log, actions)
     seldom = [str(name) for name, interval in zip(config.signals.outputs, log.intervals, strict=True) if interval > 1]
-    if obstacle and (seldom or chosen == "prediction_error"):
-        wanted = (
-            f"an output that is not measured in most rows, as {seldom[0]} is," if seldom else f"model.method={chosen}"
-        )
-        raise UserError(f"{wanted} does not work with {obstacle}")
+    if obstacle and seldom:
+        raise UserError(f"an output that is not measured in most rows, as {seldom[0]} is, cannot go with {obstacle}")
+    if obstacle and chosen == "prediction_error":
+        raise UserError(f"model.method={chosen} cannot go with {obstacle}")
     if obstacle or not (seldom or chosen or (informative and has_effect(log, config.signals))):
         return None
     assert isinstance(actions, BoxActions)
     fit = identification.identify(config, log, normalised, layout, actions.half)
+    if "model.history" not in config.auto and config.model.history < fit.identified.history:
+        raise UserError(f"this log's model needs a model.history of {fit.identified.history}: leave that at auto")
     model, no_change = (x.square().nanmean(1).sqrt() for x in (fit.held_out.model, fit.held_out.no_change))
     return fit if seldom or chosen or ((model / no_change)[:_JUDGED].nanmedian(0).values < SCARCELY).all() else None
 

@@ -140,3 +140,14 @@ def test_a_loop_refits_the_model_and_a_restart_keeps_it():
     assert before == pytest.approx(1, abs=0.1) and after > 1.15
     with rlloop.online(plant.observation_space, plant.action_space, settings) as agent:
         assert gain(agent) == pytest.approx(after, abs=1e-3)
+
+
+def test_a_run_that_stopped_before_its_first_save_is_identified_again():
+    write_log(Heater(rows=300), "log.csv")
+    first = rlloop.learn(None, ["dataset=log.csv", "steps=0", "hydra.run.dir=run", *Heater().settings()])
+    Path("run/checkpoint.pt").unlink()
+    with pytest.warns(UserWarning, match="starts again"):
+        again = rlloop.learn(None, ["dataset=log.csv", "steps=0", "hydra.run.dir=run", *Heater().settings()])
+    assert again.config == first.config and again.act([60, 70]) == first.act([60, 70])
+    given = ["model.method=prediction_error", "model.history=1"]
+    assert "needs a model.history" in refusal("dataset=log.csv", "steps=0", *given, *Heater().settings())
