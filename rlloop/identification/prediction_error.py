@@ -65,6 +65,12 @@ def score(predictor: Predictor, windows: Windows) -> float:
     return float(variances(predictor, windows).log().mean()) / 2
 
 
+def kurtosis(predictor: Predictor, windows: Windows) -> float:
+    """Of the errors of the output that has the heaviest tails."""
+    fourth = _errors(predictor, windows).pow(4).sum((0, 1)) / windows.weights.sum((0, 1)).clamp_min(1)
+    return float((fourth / variances(predictor, windows).square()).max())
+
+
 def fitted(predictor: Predictor, train: Windows, rounds: int, part: Part = "all") -> Predictor:
     for _ in range(rounds):
         objective, before = Objective(predictor, train, part), score(predictor, train)

@@ -12,7 +12,7 @@ import torch
 from torch import Generator, Tensor
 
 from rlloop.identification.linear_structure import SHORT_DEAD_TIME, Linear, least_squares
-from rlloop.identification.prediction_error import Criterion, Part, fitted, score
+from rlloop.identification.prediction_error import Criterion, Part, fitted, kurtosis, score
 from rlloop.identification.predictor import Predictor, Record
 from rlloop.models.nominal import UNITS
 
@@ -24,6 +24,7 @@ _SHORT, _LONGER, _LONGEST = 100, 8, 4000  # steps of the first simulations, thei
 _FILTERED = 500  # the most steps of a window: a short one would favour filters that forget their start quickly
 _PLAINER = 3  # orders that it is worth to be affine in the inputs, which extrapolates better
 _PROMISING = 0.35  # a gain in the logarithm of the fitted error that overfitting alone seldom gives
+_HEAVY_TAILS = 9.0  # a kurtosis, of which Gaussian noise has 3
 _FEW, _FOLDS, _BLOCKS = 2000, 4, 9  # readings, below which there are this many folds; the later folds' blocks
 _UNITS = UNITS // _FOLDS
 _TRIAL, _THOROUGH = 10**6, 8 * 10**6  # errors times parameters: in the fit of a candidate, and of the one chosen
@@ -102,6 +103,9 @@ class _Search:
     def _promising(self, shape: Shape, rival: Predictor) -> bool:
         """Whether one network fits the first fold, or the rows outside it, clearly better. Most plants stop here."""
         held = self.folds[0]
+        windows = self.judging.windows(rival, self.record, held | True)
+        if not self.fitting.simulates and kurtosis(rival, windows) > _HEAVY_TAILS:  # a few large moves show the curve
+            return True
         if (network := self._started(shape, ~held)) is None:
             return False
         network = fitted(network, self.fitting.windows(network, self.record, ~held, _TRIAL), 2)

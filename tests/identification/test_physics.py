@@ -92,7 +92,15 @@ def test_it_controls_and_exports(name, kind, capsys):
     assert level == pytest.approx(6, abs=0.1)
     controller._parts.model.trust.fill_(1)
     controller.save("kept")
-    call(deploy, "run=kept", "out=out", f"format={kind}", "planner.iterations=1", "planner.horizon=3", "planner.solver_iterations=5")
+    call(
+        deploy,
+        "run=kept",
+        "out=out",
+        f"format={kind}",
+        "planner.iterations=1",
+        "planner.horizon=3",
+        "planner.solver_iterations=5",
+    )
     assert "of 20 decisions agree" in capsys.readouterr().out
 
 
