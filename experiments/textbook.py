@@ -35,7 +35,7 @@ def coverage(root: Path) -> Iterator[dict[str, Any]]:
     column = SUITE["Column"]
     for name, gains, count in (("Heater", np.ones((1, 1)), 30), ("Column", column.gain * column.unit[:, None], 15)):
         plant = SUITE[name]
-        for seed in range(200, 200 + count):
+        for seed in range(300, 300 + count):
             write_log(plant, root / "log.csv", seed)
             settings = [f"dataset={root}/log.csv", "steps=0", f"seed={seed}", f"hydra.run.dir={root}/{name}{seed}"]
             fit = json.loads((rlloop.learn(None, settings + plant.settings()).run_dir / "fit.json").read_text())

@@ -19,6 +19,7 @@ SHORT_DEAD_TIME = 2 * _AROUND
 _SCAN_ORDER, _SCAN_TAPS, _SCAN_ROWS, _SCAN_COLUMNS = 12, 4, 20_000, 1500
 _WEIGHTS, _NINETY = 400, 2.7  # the most in a linear model; the 90% point of chi-squared
 _ROWS = 12_000  # readings, of all outputs together, by which the orders are compared
+_SETTLINGS = 2.0  # time constants that a record must span, for an output to count as one that settles
 _DETECTED = 40.0  # twice the log of the likelihood ratio that a long dead time needs, over a short one
 
 
@@ -81,7 +82,7 @@ def best_linear(record: Record, criterion: Criterion, longest: int) -> Linear:
         for coupled in (False, True)[: min(size, 2)]:
             predictor = least_squares(record, every, order, wide, coupled)
             train = criterion.windows(predictor, record, every, _ROWS * len(predictor.flat()))
-            count = float(train.weights.sum())
+            count = float(train.weights.sum()) / train.overlap
             if found and len(predictor.flat()) > min(_WEIGHTS, count / 4):
                 continue
             predictor = fitted(_stable(predictor, train), train, 3)
@@ -121,7 +122,7 @@ def _stable(predictor: Predictor, train: Windows) -> Predictor:
 def _pruned(predictor: Predictor, spans: Spans, train: Windows, price: float) -> Linear:
     """Keeps the run of lags of each pair that is best by Wald's test, at `price` for each coefficient.
 
-    An output whose own level has no significant effect is an integrator.
+    An output whose own level has no significant effect, and does not settle within the record, is an integrator.
     """
     objective, flat, places = Objective(predictor, train), predictor.flat(), predictor.free.nonzero()
     objective.linearised(flat)
@@ -154,7 +155,9 @@ def _pruned(predictor: Predictor, spans: Spans, train: Windows, price: float) ->
         dead_times[j, i] = min(starts), max(starts)
         drop(others[best])
     for level in (places[:, 0] == places[:, 1]).nonzero():
-        if wald(level) < _NINETY:
+        i = int(places[level, 1])
+        changes = predictor.moved(flat).linear[i : predictor.order * predictor.outputs : predictor.outputs, i][1:]
+        if wald(level) < _NINETY and -flat[level] * train.weights[..., i].sum() < _SETTLINGS * (1 - changes.sum()):
             drop(level)
     free = predictor.free.masked_scatter(predictor.free, kept)
     rows, lags = free.any(1), predictor.order * predictor.outputs

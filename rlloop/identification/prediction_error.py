@@ -20,6 +20,7 @@ _WILD = 30.0  # standard deviations at which a simulation has diverged, and its 
 _REACH = 3.0  # the prior deviation of an input's weight, in usual changes of the output
 _ROWS = 20_000  # readings in one fit or score
 _REAL_PAST = 5  # rows of a segment before its first window, whose start would otherwise be taken for a rest
+_FEWEST = 8  # windows
 _OVERLAP = 3  # simulations that pass through each row
 
 
@@ -35,7 +36,8 @@ class Criterion:
         """Evenly spread. `work` bounds the count of their errors times that of the parameters."""
         settling = min(self.settling, record.usual_length // 4)
         length = min(self.length, int(record.ages.max()) - settling)
-        apart = max(length // _OVERLAP, 1) if self.simulates else length
+        # With only a start or two, a fit could hide an unstable filter by cancelling its growth from just those.
+        apart = max(length // _OVERLAP if self.simulates else min(length, len(counted) // _FEWEST), 1)
         follows = (record.ages[1:] > 0).nonzero()[:, 0]
         starts = follows[record.ages[follows] % apart == min(_REAL_PAST, settling, apart - 1)]
         latest = torch.where(record.measured.all(1), torch.arange(len(counted)), 0).cummax(0).values
@@ -49,10 +51,13 @@ class Criterion:
         windows = predictor.windows(record, starts, counted, settling, length)
         if self.simulates:
             windows.corrects[settling:] = 0
-            return windows._replace(overlap=min(max(len(starts) * length / max(int(counted.sum()), 1), 1), _OVERLAP))
         if self.length == 1:  # regressors from before a segment's start are made up
             windows.weights[:, record.ages[starts] < predictor.order - 1] = 0
-        return windows
+        if self.simulates:
+            return windows._replace(overlap=min(max(len(starts) * length / max(int(counted.sum()), 1), 1), _OVERLAP))
+        return windows._replace(
+            overlap=max(float(windows.weights.sum() / record.measured[counted].sum().clamp_min(1)), 1)
+        )
 
 
 def variances(predictor: Predictor, windows: Windows) -> Tensor:

@@ -11,6 +11,7 @@ from rlloop.identification.predictor import Predictor, Windows
 
 _DRAWS, _STEPS = 400, 3000
 _QUANTILES = (0.05, 0.95)
+_WIDER = 1.2  # the covariance takes the order and the lags as given, though the same rows chose them
 
 
 def step_figures(linear: Linear, train: Windows, rng: Generator) -> dict[tuple[int, int], dict[str, Any]]:
@@ -24,7 +25,7 @@ def step_figures(linear: Linear, train: Windows, rng: Generator) -> dict[tuple[i
     values, vectors = torch.linalg.eigh(objective.covariance()[:count, :count].nan_to_num(0, 0, 0))
     noise = torch.randn(_DRAWS, count, generator=rng, dtype=torch.float64) * values.clamp_min(0).sqrt()
     draws = predictor.linear.repeat(1 + _DRAWS, 1, 1)
-    draws[1:, predictor.free] += noise @ vectors.T
+    draws[1:, predictor.free] += _WIDER * noise @ vectors.T
     figures = {}
     for j in predictor.taps[:, 0].unique().tolist():
         responses = _responses(predictor, draws, j)

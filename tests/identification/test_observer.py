@@ -151,3 +151,10 @@ def test_a_run_that_stopped_before_its_first_save_is_identified_again():
     assert again.config == first.config and again.act([60, 70]) == first.act([60, 70])
     given = ["model.method=prediction_error", "model.history=1"]
     assert "needs a model.history" in refusal("dataset=log.csv", "steps=0", *given, *Heater().settings())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_short_log_gives_a_stable_filter_and_margins_near_its_noise(seed):
+    write_log(Heater(rows=160, hold=40), "log.csv", seed)
+    controller = rlloop.learn(None, ["dataset=log.csv", "steps=0", f"seed={seed}", *Heater().settings()])
+    assert controller._parts.model.errors[0, 0] < 0.5
