@@ -15,7 +15,7 @@ from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
 from rlloop.models.history import EDGE
 from rlloop.models.mlp import MLP
 from rlloop.models.nominal import ARX, NARX, Physics
-from rlloop.models.observer import UNUSUAL
+from rlloop.models.observer import GAIN, UNUSUAL
 from rlloop.models.ranges import LARGEST
 from rlloop.planners import CEM
 from rlloop.problem.constraints import LONG, Bounds, Levels, RateLimit
@@ -97,6 +97,7 @@ def _nominal(portable: Portable) -> Numbers:
         **_arrays(arx, LINEAR_CENTRE="centre", DRIFT="drift", TO_REST="to_rest"),
         **{"REGRESSORS": len(rows), "REGRESSOR_PLACES": rows, "COEFFICIENTS": coefficients[rows]},
         **{"CORRECTED": len(corrected), "CORRECTED_PLACES": corrected, "KALMAN_GAIN": gain[:, corrected]},
+        "INTEGRAL_GAIN": GAIN,
         "UNUSUAL_ERRORS": UNUSUAL * observer.errors if observer else _NOTHING,
         **{"COLOURED": narx is not None, "ESTIMATES": len(observer.stack.kept) if observer else 0},
         **{"HIDDEN_UNITS": units, "HIDDEN": hidden[rows], "UNIT_TABLE": narx.units[:, :units] if narx else empty},

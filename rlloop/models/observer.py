@@ -88,11 +88,13 @@ class Observer:
         if stack.periods is not None:
             readings = readings - whole_periods(estimate - stack.middle, stack.periods).repeat(1, stack.history)
         innovation, lagged = (estimate - seen) * stack.moving, readings.shape[1]
+        disturbance = disturbance + innovation @ self.gain[:, lagged + actions.shape[1] :]
         if isinstance(self.arx, NARX):
-            readings = readings + innovation * self._filtering(memory) @ self.gain[:, :lagged]
-        return torch.cat(
-            [readings, actions, disturbance + innovation @ self.gain[:, -disturbance.shape[1] :]], 1
-        ), memory
+            share, integral = self._filtering(memory), self.gain[:, -stack.observed :].sum(1)
+            readings = readings + innovation * share @ self.gain[:, :lagged]
+            # As far as it believes the readings, it integrates as an ARX model's filter does.
+            disturbance = disturbance + pad(innovation * (1 - share) * (GAIN - integral), (stack.observed, 0))
+        return torch.cat([readings, actions, disturbance], 1), memory
 
     def _filtering(self, memory: Tensor) -> Tensor | float:
         """[B,O]: 1, or less where recent innovations are larger than noise explains, as at a start or in an upset.

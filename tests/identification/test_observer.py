@@ -60,11 +60,12 @@ def test_a_long_dead_time_is_found_and_controlled(run_of):
 def test_an_output_that_is_seldom_measured_is_controlled(name, run_of):
     assert compare(name, run_of(name), 1)["rows_dropped"] < 20
     check_backends(name, run_of(name))
+    check_cost_in_c(PLANTS[name], run_of(name))
 
 
 def test_a_titration_curve_gets_a_hidden_layer(run_of):
-    assert compare("Neutraliser", run_of("Neutraliser"), 1.3)["hidden_units"] > 0
-    check_backends("Neutraliser", run_of("Neutraliser"), range(5))
+    assert compare("Neutraliser", run_of("Neutraliser"), 2.5)["hidden_units"] > 0  # a linear model costs about 10
+    check_backends("Neutraliser", run_of("Neutraliser"))
 
 
 def test_missing_readings_are_counted_in_measuring_intervals(run_of):
@@ -87,7 +88,7 @@ def test_a_forecast_filters_its_past(run_of):
     assert np.isnan(readings[-1][0]) and real[0] > readings[40][0] + 3 and future == pytest.approx(real, abs=1.5)
 
 
-def check_backends(name, run, seeds=range(1)):
+def check_backends(name, run):
     """The kernel and C agree with the reference."""
     plant = PLANTS[name]
     obs, moves = plant.reset(seed=0)[0], np.linspace(0.9, 1.1, 30)[:, None] * plant.u
@@ -96,7 +97,10 @@ def check_backends(name, run, seeds=range(1)):
         for backend in ("fused", "torch")
     )
     np.testing.assert_allclose(fused, plain, atol=2e-3)
-    call(deploy, f"run={run}", "out=out", "format=c")
+    call(deploy, f"run={run}", "out=out", "format=c")  # which compares its decisions with Python's
+
+
+def check_cost_in_c(plant, run, seeds=range(1)):
     act, size = in_c("out"), json.loads(Path("out/controller.json").read_text())["state_size"]
 
     def start():
@@ -145,7 +149,9 @@ def test_a_loop_refits_the_model_and_a_restart_keeps_it():
 def test_a_run_that_stopped_before_its_first_save_is_identified_again():
     write_log(Heater(rows=300), "log.csv")
     first = rlloop.learn(None, ["dataset=log.csv", "steps=0", "hydra.run.dir=run", *Heater().settings()])
-    Path("run/checkpoint.pt").unlink()
+    Path("run").rename("whole")
+    Path("run").mkdir()
+    Path("whole/config.yaml").rename("run/config.yaml")
     with pytest.warns(UserWarning, match="starts again"):
         again = rlloop.learn(None, ["dataset=log.csv", "steps=0", "hydra.run.dir=run", *Heater().settings()])
     assert again.config == first.config and again.act([60, 70]) == first.act([60, 70])

@@ -383,7 +383,9 @@ static void observe(const float *obs, const float *previous, int first, float *z
         if (GATED && INTERVALS[GATED * o] == 1) share = square(fminf(UNUSUAL_ERRORS[o] / fmaxf(recent, 1e-30f), 1));
         EACH(k, CORRECTED) {
             int i = CORRECTED_PLACES[k];
-            z[i] += innovations[o] * (i < SIZE - ESTIMATES ? share : 1) * KALMAN_GAIN[o * CORRECTED + k];
+            float gain = KALMAN_GAIN[o * CORRECTED + k];
+            if (COLOURED && i == SIZE - OBSERVED + o) gain += (1 - share) * (INTEGRAL_GAIN - gain);
+            z[i] += innovations[o] * (i < SIZE - ESTIMATES ? share : 1) * gain;
         }
     }
 }
