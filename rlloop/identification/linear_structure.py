@@ -20,6 +20,7 @@ _SCAN_ORDER, _SCAN_TAPS, _SCAN_ROWS, _SCAN_COLUMNS = 12, 4, 20_000, 1500
 _WEIGHTS, _NINETY = 400, 2.7  # the most in a linear model; the 90% point of chi-squared
 _ROWS = 12_000  # readings, of all outputs together, by which the orders are compared
 _SETTLINGS = 2.0  # time constants that a record must span, for an output to count as one that settles
+_SLOWEST = 500  # samples: a longer time constant that is in doubt is an integrator, for any plan
 _DETECTED = 40.0  # twice the log of the likelihood ratio that a long dead time needs, over a short one
 
 
@@ -157,7 +158,8 @@ def _pruned(predictor: Predictor, spans: Spans, train: Windows, price: float) ->
     for level in (places[:, 0] == places[:, 1]).nonzero():
         i = int(places[level, 1])
         changes = predictor.moved(flat).linear[i : predictor.order * predictor.outputs : predictor.outputs, i][1:]
-        if wald(level) < _NINETY and -flat[level] * train.weights[..., i].sum() < _SETTLINGS * (1 - changes.sum()):
+        slowest = min(float(train.weights[..., i].sum()) / _SETTLINGS, _SLOWEST)
+        if wald(level) < _NINETY and -flat[level] * slowest < 1 - changes.sum():
             drop(level)
     free = predictor.free.masked_scatter(predictor.free, kept)
     rows, lags = free.any(1), predictor.order * predictor.outputs

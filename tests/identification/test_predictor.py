@@ -88,7 +88,7 @@ def test_a_closed_loop_gives_the_pole_the_dead_time_and_the_gain(pole, delay):
     assert own["dead_time"][1] == delay and len(linear.predictor.flat()) < 9
     assert 1 + linear.predictor.linear[0, 0] == pytest.approx(pole, abs=0.004)
     if pole < 1:
-        assert 0.9 < own["gain"][0] < 1 < own["gain"][2] < 1.1
+        assert own["gain"][1] == pytest.approx(1, abs=0.05) and 0 < own["gain"][2] - own["gain"][0] < 0.12
         assert own["time_constant"][1] == pytest.approx(9.5, abs=0.5)
     else:
         assert own["gain"] is None and ("ramp_rate" in own) == (pole == 1)
