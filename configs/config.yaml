@@ -66,6 +66,9 @@ planner:
   iterations: auto
   knots: auto
   solver_iterations: auto
+  moves: auto
+  linearisations: auto
+  setpoint_rate: auto
   deadline_ms: null
 
 model:
@@ -75,6 +78,7 @@ model:
   history: auto
   linear: auto
   method: auto
+  observer_speed: auto
   resolution: auto
   code: auto
   members: auto

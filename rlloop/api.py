@@ -145,7 +145,7 @@ def _refuse_changes(config: Config, saved: dict[str, Any], keys: list[str]) -> N
     """A network or the physics may be named again, where its class has moved or to vouch for it."""
     old, new = dotted(saved), dotted(config.plain())
     for key in keys:
-        free = under(key, ("model.network", "model.physics", "model.sample_noise", *ON_REQUEST))
+        free = under(key, ("model.network", "model.physics", "model.sample_noise", "model.observer_speed", *ON_REQUEST))
         free |= key == "value.kind" and old[key] == new[key]
         if under(key, ("model", "env", "signals", "value.hidden", "value.kind")) and not free:
             raise UserError(f"{key} cannot change at load time: the weights were learned with the saved setting")

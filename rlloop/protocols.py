@@ -66,6 +66,7 @@ class Context(NamedTuple):
     ages: Tensor | None = None  # [B,V] decisions for which each action has stood, where that matters
     preview: Tensor | None = None  # [B,H,O] from the next reading on; NaN holds the value before it
     innovations: Tensor | None = None  # [B,O] the mean size of the recent ones
+    ramp: Tensor | None = None  # [2,H,B,O] the lows and highs within which a plan takes each step's set-points
 
 
 class Model(Protocol):
@@ -227,6 +228,10 @@ class Backend(Protocol):
     def optimiser(self, network: Any, weight_decay: float) -> Optimiser: ...
 
     def rollout(self, model: Any, actions: Any, value: Any) -> Rollout | None:
+        return None
+
+    def output_rollout(self, model: Any, actions: Any) -> Rollout | None:
+        """A rollout whose states hold only the observation, for a search with no value."""
         return None
 
     def search(self, search: Any) -> WholeSearch | None:

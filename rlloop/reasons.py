@@ -12,6 +12,7 @@ from rlloop.models.intervals import COVERAGE, STARTLING
 
 _RECENT = 0.05  # the weight of the latest error in `surprise`
 _ADAPT, _LEAST, _MOST = 0.2, 0.5, 10.0  # how fast intervals follow their misses, and the factors that they keep within
+_TOLERATED, _ALARM = 1.6, 40.0  # a mean error, in usual ones; the sum of the excess over it that is a mismatch
 
 
 class Reasons(NamedTuple):
@@ -27,6 +28,7 @@ class Reasons(NamedTuple):
     novelty: float  # about 1 at the edge of the training data
     surprise: float  # recent one-step errors over those expected: about 1 while the plant is as it was learned
     rejected: tuple[int | str, ...]  # the readings that were not believed, by name or position
+    mismatched: tuple[int | str, ...]  # the readings that have not behaved as the model says for a while
 
 
 class Explainer:
@@ -36,6 +38,8 @@ class Explainer:
         """If the agent `learns`, errors that are not measured yet are about to be, and need no warning."""
         self._errors: torch.Tensor | float = 1.0
         self._stretch: torch.Tensor | float = 1.0
+        self._evidence = torch.zeros(1)  # of a mismatch in each column, by Page's CUSUM test
+        self._mismatched = torch.zeros(1, dtype=torch.bool)
         self._warned = self._learns = learns
 
     @torch.no_grad()
@@ -72,7 +76,10 @@ class Explainer:
         doubted = (*rejected, *["previous_action"] * (not read_back))
         if now.preview is not None and (used := agent.observe(now)[2].preview) is not None:
             doubted += ("preview",) * bool((used.isnan().cpu().numpy() & ~np.isnan(now.preview)).any())
-        return Reasons(action, plan, total, mean, low, high, bool(feasible[0]), novelty, surprise, doubted)
+        mismatched = tuple(
+            agent.names[i] if agent.names else i for i in self._mismatched[:real].nonzero()[:, 0].tolist()
+        )
+        return Reasons(action, plan, total, mean, low, high, bool(feasible[0]), novelty, surprise, doubted, mismatched)
 
     def _surprise(self, parts: Parts, before: Situation | None, now: Situation) -> float:
         """Takes in the last step's error first."""
@@ -97,7 +104,15 @@ class Explainer:
             self._errors = self._errors + _RECENT * (miss.clamp_max(STARTLING) / intervals.usual - self._errors).where(
                 read, 0
             )
+            self._watch(
+                (miss.clamp_max(STARTLING) / intervals.usual - _TOLERATED).where(read & (intervals.usual > 0), 0).cpu()
+            )
             # Adaptive conformal inference (Gibbs and Candes, 2021): a miss widens the next, and a hit narrows them.
             missed = (miss > self._stretch).float() - (1 - COVERAGE)
             self._stretch = (self._stretch * (_ADAPT * missed * read).exp()).clamp(_LEAST, _MOST)
         return float((self._errors * torch.ones_like(intervals.usual))[intervals.usual > 0].square().mean().sqrt())
+
+    def _watch(self, excess: torch.Tensor) -> None:
+        """An alarm lasts until the evidence has gone, so that it does not flicker."""
+        self._evidence = (self._evidence + excess).clamp(0, _ALARM)
+        self._mismatched = (self._evidence >= _ALARM) | (self._mismatched & (self._evidence > 0))

@@ -20,6 +20,7 @@ class Imagination:
     problem: Problem
     rollout: Rollout
     reference: Rollout  # runs where gradients are asked for
+    output_rollout: Rollout  # its states may hold only the observation
     particles: int = 1
     sample_noise: bool = False
 
@@ -35,19 +36,23 @@ class Imagination:
         rng: Generator | None,
         follow_actor: bool = False,
         context: Context = NO_CONTEXT,
+        whole: bool = True,
     ) -> Trajectories:
         """z[B,Z], normalised actions[B,N,H,A] -> every candidate on every member.
 
         With no `rng` it is a forecast: each member's mean, and with no previous action either, no cost of moving.
+        Unless `whole`, the states may hold only the observation.
         """
         noise = None
         if rng is not None:
             actions, noise = self.actions.break_ties(actions, rng), self.noise(z, actions.shape[2], rng)
-        rollout = self.reference if actions.requires_grad else self.rollout
+        rollout = self.reference if actions.requires_grad else self.rollout if whole else self.output_rollout
         paths = rollout(z, actions, noise, follow_actor, context.preview)
         if not self.problem.costs and self.problem.termination is None:
             return paths
         step = self.transitions(paths)
+        if context.ramp is not None:
+            step = step._replace(obs=step.obs.clamp(*context.ramp[:, :, None, :, None, None]))
         if rng is not None or context.previous is not None:
             start = step.action[:1] if context.previous is None else context.previous[:, None, None]
             start = torch.where(start.isnan(), step.action[:1], start)

@@ -6,6 +6,7 @@ model and the whole problem, so a term that is not listed here still takes effec
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +25,6 @@ from rlloop.problem.problem import Problem
 from rlloop.protocols import Context
 
 RELAXATION = 1.7
-_MOVES = 12  # of each action in a plan
 _PENALTY = 20.0  # of a violation by one deviation, in typical stage costs; each priority has ten times the last's
 _MOVE = 0.3  # a typical normalised one
 _RHO, _RHO_LIMITS = 10.0, 1.0  # ADMM's step sizes, in units of each row's typical cost and size
@@ -33,13 +33,26 @@ _RHO, _RHO_LIMITS = 10.0, 1.0  # ADMM's step sizes, in units of each row's typic
 def iterate(
     matrix: Tensor, solution: Tensor, start: Tensor, low: Tensor, high: Tensor, reach: Tensor, iterations: int
 ) -> Tensor:
-    """matrix[n,m] maps moves to rows, and solution[m,n] and start[B,n] map back; the rest are [B,m] -> moves[B,n]."""
+    """-> moves[B,n]. matrix[*,n,m] maps moves to rows, and solution[*,m,n] and start[B,n] map back.
+
+    Their first axes are 1 or B. The rest are [B,m].
+    """
+    start, low, high, reach = (x[:, None] for x in (start, low, high, reach))
     split, least = torch.zeros_like(low), -reach
     for _ in range(iterations):
         dual = (split - split.clamp(low, high)).clamp(least, reach)
-        moves = torch.addmm(start, split.sub(dual, alpha=2), solution)
-        split = split.lerp(torch.addmm(dual, moves, matrix), RELAXATION)
-    return moves
+        moves = start + split.sub(dual, alpha=2) @ solution
+        split = split.lerp(dual + moves @ matrix, RELAXATION)
+    return moves[:, 0]
+
+
+class Program(NamedTuple):
+    """What a decision asks of the rows."""
+
+    low: Tensor  # [B,m]
+    high: Tensor
+    charged: Tensor  # [B,m] false for the first move, where the last action is not known
+    gradient: Tensor  # [B,n]: the price of each move
 
 
 class LinearMPC:
@@ -48,7 +61,10 @@ class LinearMPC:
     Actions with levels are first relaxed, and then chosen by a beam search. The others are then solved for again.
     """
 
-    def __init__(self, violations: Violations, horizon: int, iterations: int, kernel: Callable | None = None) -> None:
+    def __init__(
+        self, violations: Violations, horizon: int, moves: int, iterations: int, kernel: Callable | None = None
+    ) -> None:
+        """A plan has this many `moves` of each action."""
         model, actions, problem = violations.imagination.model, violations.imagination.actions, violations.problem
         assert isinstance(model, Ensemble) and isinstance(actions, BoxActions)
         self._violations, self._model, self._actions, self._problem = violations, model, actions, problem
@@ -57,7 +73,7 @@ class LinearMPC:
         self._limits = [(term, i) for term in problem.on_states if type(term) is Bounds for i in term.columns]
         self.tracked = self.tracking.outputs if self.tracking else []
         self.columns = self.tracked + [column for _, column in self._limits]
-        self.times = _block_starts(horizon)
+        self.times = _block_starts(horizon, moves)
         self.steps = (torch.arange(horizon)[:, None] >= torch.tensor(self.times)).float().to(model.device)  # [H,K]
         self.limited = torch.arange(len(self.columns), device=model.device) >= len(self.tracked)
         self.stepped = problem.levels.stepped if problem.levels else actions.half < 0
@@ -110,8 +126,17 @@ class LinearMPC:
             [effects.flatten(2).flatten(0, 1), eye, eye, eye.view(*ones.shape, -1).cumsum(0).flatten(0, 1)]
         )
         inverse = torch.linalg.pinv(matrix.T * step @ matrix, rtol=1e-14, hermitian=True)
-        tables = (matrix.T, step[:, None] * matrix @ inverse, inverse, low, high, penalty / (step + 1e-300), penalty)
-        self.matrix, self.solution, self.inverse, self.low, self.high, self.reach, self.penalty = (
+        tables = (
+            matrix.T,
+            step[:, None] * matrix @ inverse,
+            inverse,
+            low,
+            high,
+            penalty / (step + 1e-300),
+            penalty,
+            step,
+        )
+        self.matrix, self.solution, self.inverse, self.low, self.high, self.reach, self.penalty, self.rho = (
             x.nan_to_num().clamp(-LARGEST, LARGEST).float().contiguous() for x in tables
         )
         place = torch.arange(len(low), device=low.device) - horizon * len(self.columns)
@@ -132,22 +157,18 @@ class LinearMPC:
         if levels := self._problem.levels:
             start = self._actions.encode(levels.nearest(self._actions.decode(start)))
         held, count = start[:, None].expand(-1, self.horizon, -1), self.horizon * len(self.columns)
-        low, high, reach, gradient = self._rows(z, held, context)
+        program, (low, high), moves = self.first_solution(z, held, context)
 
         def solve(low: Tensor, high: Tensor) -> Tensor:
-            return self._iterate(self.matrix, self.solution, gradient, low, high, reach, self.iterations).nan_to_num(
-                0, 0, 0
+            return self.solve(
+                program._replace(low=low, high=high), self.matrix[None], self.solution[None], self.inverse
             )
-
-        def changes(moves: Tensor) -> Tensor:
-            return self.steps @ moves.unflatten(1, (len(self.times), -1))
 
         def by_step(rows: Tensor) -> Tensor:
             return rows[:, :count].unflatten(1, (self.horizon, -1))
 
-        moves = solve(low, high)
         if not self.beam:
-            return held, held + changes(moves)
+            return held, held + self.changes(moves)
         relaxed, lowest, highest = by_step(moves @ self.matrix), by_step(low), by_step(high)
 
         def stage_cost(outputs: Tensor, h: int) -> Tensor:
@@ -161,38 +182,63 @@ class LinearMPC:
             return held, plan
         low, high = low.where(~self._fixed, 0), high.where(~self._fixed, 0)
         effect = pad((outputs - continuous).flatten(1), (0, low.shape[1] - count))
-        still, moved = (changes(solve(low - shift, high - shift)) * ~self.stepped for shift in (0, effect))
+        still, moved = (self.changes(solve(low - shift, high - shift)) * ~self.stepped for shift in (0, effect))
         return held + still, plan + moved
 
-    def _rows(self, z: Tensor, held: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """What the solver takes of this decision, from the free response to the plan held[B,H,A]."""
-        paths = self._violations.imagination.rollout(z, held[:, None], None, False, context.preview)
-        obs = self._model.output(paths.states)[:, :, :, 0, 0].mean(1).transpose(0, 1)  # [B,H+1,O]
-        free, none = obs[:, 1:, self.columns], z.new_zeros(len(z), len(self.inverse))
+    def first_solution(
+        self, z: Tensor, held: Tensor, context: Context
+    ) -> tuple[Program, tuple[Tensor, Tensor], Tensor]:
+        """From the free response to held[B,H,A]: the program, its bounds on the rows' changes, and the moves[B,n]."""
+        obs = self.forecast(z, held[:, None], context)
+        program = self._program(obs[:, 0], held[:, 0], context)
+        free = pad(self.outputs(obs, context)[:, 0], (0, 3 * len(self.inverse)))
+        shifted = program._replace(low=program.low - free, high=program.high - free)
+        return program, shifted[:2], self.solve(shifted, self.matrix[None], self.solution[None], self.inverse)
+
+    def solve(self, program: Program, matrix: Tensor, solution: Tensor, inverse: Tensor) -> Tensor:
+        """-> moves[B,n]. inverse[*,n,n] is that of ADMM's Hessian, and the other two are as for `iterate`."""
+        start, reach = -(program.gradient[:, None] @ inverse)[:, 0], self.reach * program.charged
+        return self._iterate(matrix, solution, start, *program[:2], reach, self.iterations).nan_to_num(0, 0, 0)
+
+    def changes(self, moves: Tensor) -> Tensor:
+        """moves[*,n] -> what they add to the actions, [*,H,A]"""
+        return self.steps @ moves.unflatten(-1, (len(self.times), -1))
+
+    def forecast(self, z: Tensor, plans: Tensor, context: Context) -> Tensor:
+        """plans[B,N,H,A] -> the whole model's mean observations[B,N,H+1,O]"""
+        paths = self._violations.imagination.output_rollout(z, plans, None, False, context.preview)
+        return self._model.output(paths.states)[:, :, :, 0].mean(1).permute(1, 2, 0, 3)
+
+    def outputs(self, obs: Tensor, context: Context) -> Tensor:
+        """obs[B,N,H+1,O] -> the rows of the tracking errors and the limited columns, [B,N,H*R]"""
+        rows, targets = obs[:, :, 1:, self.columns], obs[:, :, :-1]
         if self.tracking:
-            errors = free[..., : len(self.tracked)] - obs[:, :-1, self.tracking.setpoints]
+            targets = targets if context.ramp is None else targets.clamp(*context.ramp.transpose(1, 2)[:, :, None])
+            errors = rows[..., : len(self.tracked)] - targets[..., self.tracking.setpoints]
             if self.tracking.periods is not None:
-                errors = errors - whole_periods(errors[:, :1], self.tracking.periods)
-            free = torch.cat([errors, free[..., len(self.tracked) :]], 2)
-        offsets = torch.cat([free.flatten(1), none, none, held[:, 0].repeat(1, len(self.times))], 1)
-        low, high, reach, gradient = self.low - offsets, self.high - offsets, self.reach.expand(len(z), -1), none
+                errors = errors - whole_periods(errors[:, :, :1], self.tracking.periods)
+            rows = torch.cat([errors, rows[..., len(self.tracked) :]], 3)
+        return rows.flatten(2)
+
+    def _program(self, obs: Tensor, start: Tensor, context: Context) -> Program:
+        """obs[B,H+1,O] holds the prices, and start[B,A] is where the moves begin."""
+        gradient, rows = start.new_zeros(len(start), len(self.inverse)), len(self.low)
+        offsets = pad(start.repeat(1, len(self.times)), (rows - len(self.inverse), 0))
+        low, high = self.low - offsets, self.high - offsets
         if self._limits:
             margins = self._violations.margins(self.horizon, context)[..., self.columns] * self.limited
-            margins, middle = pad(margins.transpose(0, 1).flatten(1), (0, 3 * none.shape[1])), (low + high) / 2
+            margins, middle = pad(margins.transpose(0, 1).flatten(1), (0, 3 * len(self.inverse))), (low + high) / 2
             low, high = (low + margins).minimum(middle), (high - margins).maximum(middle)
         if self.economic:
             prices = self.steps.T @ obs[:, :-1, self.economic.prices]
-            gradient = (
-                -(pad(prices, (0, held.shape[2] - prices.shape[2])) * self._actions.half).flatten(1) @ self.inverse
-            )
-        if context.previous is not None:
-            reach = reach.where(~(self._first & context.previous[:, :1].isnan()), 0)
-        return low, high, reach, gradient
+            gradient = (pad(prices, (0, start.shape[1] - prices.shape[2])) * self._actions.half).flatten(1)
+        assert context.previous is not None
+        return Program(low, high, ~(self._first & context.previous[:, :1].isnan()), gradient)
 
 
-def _block_starts(horizon: int) -> list[int]:
+def _block_starts(horizon: int, moves: int) -> list[int]:
     """The steps at which a plan may move. Their spacing starts at 1, and grows geometrically."""
     growth = 1.0
-    while sum(growth**k for k in range(_MOVES)) < horizon:
+    while moves > 1 and sum(growth**k for k in range(moves)) < horizon:
         growth += 0.005
-    return [int(sum(growth**k for k in range(count))) for count in range(min(_MOVES, horizon))]
+    return [int(sum(growth**k for k in range(count))) for count in range(min(moves, horizon))]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rlloop.agent.linear_mpc import LinearMPC
+from rlloop.agent.nonlinear_mpc import NonlinearMPC
 from rlloop.envs.actions import Actions
 from rlloop.protocols import Context
 
@@ -16,7 +17,10 @@ class MoveBlocking:
     fine adjustments. They are added to the solver's plan, if there is one, which the last column scales.
     """
 
-    def __init__(self, count: int, horizon: int, actions: Actions, solver: LinearMPC | None = None) -> None:
+    def __init__(
+        self, count: int, horizon: int, actions: Actions, solver: LinearMPC | None = None, linearisations: int = 0
+    ) -> None:
+        self.nonlinear = NonlinearMPC(solver, linearisations) if solver and linearisations else None
         times = [0, *(max(k, 0.4 * horizon / 2.4 ** (count - 1 - k)) for k in range(1, count))]
         steps = torch.arange(horizon)[:, None] >= torch.tensor(times)
         self.table = torch.cat([steps, ~steps[:, 1:]], 1).float().to(actions.device)
@@ -32,7 +36,7 @@ class MoveBlocking:
         start = self._actions.encode(context.previous).nan_to_num(0.0).clamp(-1, 1)
         if self.solver is None:
             return start[:, None, None]
-        held, moved = self.solver(z, start, context)
+        held, moved = (self.nonlinear or self.solver)(z, start, context)
         return torch.stack([held, moved - held], 1)
 
     def expand(self, parameters: Tensor, reference: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from rlloop.agent.imagination import Imagination
 from rlloop.agent.monitor import OutOfTime, SearchMonitor
 from rlloop.agent.move_blocking import MoveBlocking
 from rlloop.agent.objective import TIE, ExpectedReturn
+from rlloop.agent.setpoint_ramp import SetpointRamp
 from rlloop.planners._search import shift
 from rlloop.protocols import Context, Planner, Score, Trajectories, WholeSearch
 from rlloop.support.errors import UserError
@@ -30,6 +31,7 @@ class Search:
         proposals: int = 0,
         offsets: bool = False,
         knots: MoveBlocking | None = None,
+        ramp: SetpointRamp | None = None,
     ) -> None:
         """With `offsets`, plans are added to the actor's actions, which steers each rollout back from a bad step.
 
@@ -38,6 +40,7 @@ class Search:
         self.imagination, self.objective, self.value, self.planner = imagination, objective, objective.value, planner
         self.horizon, self.needs_gradients = horizon, bool(getattr(planner, "needs_gradients", False))
         self._actions, self.proposals, self.offsets, self.knots = imagination.actions, proposals, offsets, knots
+        self.ramp = ramp
         self.kernel: WholeSearch | None = None
         self._columns = knots.columns if knots else self._actions.size  # as the planner sees them
 
@@ -63,7 +66,7 @@ class Search:
         return value.act(z) + action if value is not None and self.offsets else action, plan, stats
 
     def reference(self, z: Tensor, context: Context) -> Tensor | None:
-        return self.knots.reference(z, context) if self.knots else None
+        return self.knots.reference(z, self._ramped(z, context)) if self.knots else None
 
     def unroll(
         self, z: Tensor, context: Context, candidates: Tensor, reference: Tensor | None, rng: Generator | None
@@ -71,11 +74,16 @@ class Search:
         """candidates[B,N,*,*], as the planner sees them."""
         actions = self.knots.expand(candidates, reference) if self.knots and reference is not None else candidates
         actions = self._projected(actions, context) if self.imagination.problem.on_actions else actions
-        return self.imagination.unroll(z, actions, rng, self.offsets, context)
+        whole = rng is None or self.value is not None
+        return self.imagination.unroll(z, actions, rng, self.offsets, context, whole)
+
+    def _ramped(self, z: Tensor, context: Context) -> Context:
+        return context._replace(ramp=self.ramp(z)) if self.ramp and context.ramp is None else context
 
     def _search(
         self, z: Tensor, context: Context, plan: Tensor, rng: Generator, optimism: float, monitor: SearchMonitor | None
     ) -> Found:
+        context = self._ramped(z, context)
         value, reference = self.value, self.reference(z, context)
         known: Tensor | None = z.new_zeros(len(z), 1, self.horizon, self._columns)
         if self.knots:  # there is no warm start, since the last plan's knots have passed

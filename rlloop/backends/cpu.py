@@ -54,6 +54,9 @@ class Fused(Backend):
             return None
         return (FusedARXRollout if model.arx else FusedRollout)(model, actions, value)
 
+    def output_rollout(self, model: Ensemble, actions: Actions) -> Rollout | None:
+        return FusedARXRollout(model, actions, whole=False) if model.arx else None
+
     def search(self, search: Search) -> WholeSearch | None:
         """CEM on the learned reward alone."""
         imagination, problem = search.imagination, search.imagination.problem

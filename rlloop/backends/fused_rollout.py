@@ -30,6 +30,7 @@ class FusedRollout:
     def __init__(self, model: Ensemble, actions: Actions, value: ActorCritic | None = None) -> None:
         assert isinstance(model.net, MLP)
         self._members, self._features = model.members, model.state_size + actions.size
+        self._written = model.state_size  # columns of each state
         self.model = (
             model.net.params.numpy(),
             np.array(model.net.sizes, np.int64),
@@ -56,9 +57,9 @@ class FusedRollout:
     ) -> Trajectories:
         """With `first_only`, of one member, on one thread."""
         batch, count, horizon, n_action = actions.shape
-        n_state, particles = z.shape[1], 1 if noise is None else noise.shape[3]
+        n_state, particles = self._written, 1 if noise is None else noise.shape[3]
         # The kernel checks no bounds, and a user's planner chooses these shapes.
-        if batch != z.shape[0] or n_state + n_action != self._features:
+        if batch != z.shape[0] or z.shape[1] + n_action != self._features:
             raise ValueError(f"actions {tuple(actions.shape)} do not fit states {tuple(z.shape)} and this model")
         rows = batch * particles * count
         out = torch.empty(
@@ -106,8 +107,10 @@ class FusedRollout:
 class FusedARXRollout(FusedRollout):
     """On one thread."""
 
-    def __init__(self, model: Ensemble, actions: Actions, value: ActorCritic | None = None) -> None:
+    def __init__(self, model: Ensemble, actions: Actions, value: ActorCritic | None = None, whole: bool = True) -> None:
+        """Unless `whole`, it gives only the observation of each state. A long history is most of the work."""
         super().__init__(model, actions, value)
+        self._written = model.state_size if whole else model.stack.observed
         assert model.observer is not None
         arx, stack, self._consulted = model.observer.arx, model.observer.stack, model.consults_network
         tensors = (

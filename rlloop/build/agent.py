@@ -15,6 +15,7 @@ from rlloop.agent.move_blocking import MoveBlocking
 from rlloop.agent.objective import ExpectedReturn
 from rlloop.agent.rollout import ReferenceRollout
 from rlloop.agent.search import Search
+from rlloop.agent.setpoint_ramp import SetpointRamp
 from rlloop.agent.violations import Violations
 from rlloop.build.model import make_encoder, make_gate, make_model, make_stack
 from rlloop.build.parts import Parts
@@ -28,6 +29,8 @@ from rlloop.envs.actions import BoxActions, make_actions
 from rlloop.models.intervals import Intervals
 from rlloop.models.known import KnownDynamics
 from rlloop.planners._names import NAMES
+from rlloop.problem.costs import TrackingCost
+from rlloop.problem.problem import Problem
 from rlloop.protocols import Backend, Model, Network, Optimiser
 from rlloop.support.errors import UserError
 from rlloop.support.seeding import derive_seed
@@ -80,6 +83,7 @@ def build(
     if learned is not None:
         learned.net, intervals = backend.network(learned.net), Intervals(learned)
         if learned.observer:
+            learned.observer.speed = config.model.observer_speed
             learned.observer.gate = make_gate(config, observation_space, signals, ranges, learned.observer.arx)
         if config.value.learned:
             settings = (config.value.hidden, rng, backend.network, config.value.pessimism, config.value.leads)
@@ -88,7 +92,8 @@ def build(
             problem = replace(problem, forfeit=learned.forfeit)
     reference, noisy = ReferenceRollout(model, actions, value), config.model.sample_noise and learned is not None
     rollout = backend.rollout(model, actions, value) or reference
-    imagination = Imagination(model, actions, problem, rollout, reference, config.model.particles, noisy)
+    outputs = backend.output_rollout(model, actions) or rollout
+    imagination = Imagination(model, actions, problem, rollout, reference, outputs, config.model.particles, noisy)
     violations = Violations(imagination, intervals)
     disagreement = learned.disagreement if learned and learned.members > 1 else None
     search = _search(config, ExpectedReturn(problem, value, disagreement, violations), violations, backend)
@@ -112,10 +117,25 @@ def _search(config: Config, objective: ExpectedReturn, violations: Violations, b
             raise UserError("planner.knots needs Box actions: set it to 0")
         solver = None
         if settings.solver_iterations and config.model.linear and LinearMPC.suits(problem):
-            solver = LinearMPC(violations, horizon, settings.solver_iterations, backend.solver())
-        knots = MoveBlocking(min(settings.knots, horizon), horizon, actions, solver)
+            solver = LinearMPC(violations, horizon, settings.moves, settings.solver_iterations, backend.solver())
+        knots = MoveBlocking(min(settings.knots, horizon), horizon, actions, solver, settings.linearisations)
+    if settings.linearisations and problem.levels:
+        raise UserError("planner.linearisations does not go with env.action_levels: set it to 0")
+    ramp = _ramp(settings.setpoint_rate, problem, actions.device, horizon)
     columns, steps = (knots.columns, 1) if knots else (actions.size, max(horizon, 1))
     planner, proposals = make_planner(settings, columns, actions.device, steps), config.value.proposals
-    search = Search(imagination, objective, planner, horizon, proposals * config.value.learned, offsets, knots)
+    search = Search(imagination, objective, planner, horizon, proposals * config.value.learned, offsets, knots, ramp)
     search.kernel = backend.search(search)
     return search
+
+
+def _ramp(rates: list | None, problem: Problem, device: torch.device, horizon: int) -> SetpointRamp | None:
+    """Without a tracking cost, it has nothing to act on."""
+    tracking = problem.find(TrackingCost)
+    if rates is None or tracking is None:
+        return None
+    if list(map(len, rates)) != [2] * len(tracking.setpoints):
+        raise UserError("planner.setpoint_rate needs a [fall, rise] for each set-point, such as [[2,0.5]]")
+    if tracking.periods is not None:
+        raise UserError("planner.setpoint_rate does not go with signals.periods: set it to null")
+    return SetpointRamp(torch.tensor(rates, dtype=torch.float32, device=device), problem.signals, horizon)

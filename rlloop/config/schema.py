@@ -65,6 +65,9 @@ class PlannerConfig:
     deadline_ms: Annotated[Number, within(1e-6)] | None
     knots: Annotated[Whole, within(0, 20)]
     solver_iterations: Annotated[Whole, within(0, 10_000)]
+    moves: Annotated[Whole, within(1, 64)]
+    linearisations: Annotated[Whole, within(0, 20)]
+    setpoint_rate: Listed[Listed[Weight]] | None
     others: dict[str, Any]  # checked against the planner's own arguments
 
     @property
@@ -80,6 +83,7 @@ class ModelConfig:
     history: Annotated[Whole, within(1, 256)]
     linear: StrictBool
     method: Literal["least_squares", "prediction_error"]
+    observer_speed: Annotated[Number, within(0, 10)]
     resolution: Annotated[Whole, within(0, 128)]
     code: Annotated[Whole, within(1, 512)]
     members: Annotated[Whole, within(1, 1024)]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from rlloop.agent import beam_search, linear_mpc
+from rlloop.agent import beam_search, linear_mpc, nonlinear_mpc
 from rlloop.agent.actor_critic import ActorCritic, DiscreteActorCritic
 from rlloop.agent.objective import TIE, ExpectedReturn
 from rlloop.agent.violations import INNOVATION, PRIORITY
@@ -97,7 +97,7 @@ def _nominal(portable: Portable) -> Numbers:
         **_arrays(arx, LINEAR_CENTRE="centre", DRIFT="drift", TO_REST="to_rest"),
         **{"REGRESSORS": len(rows), "REGRESSOR_PLACES": rows, "COEFFICIENTS": coefficients[rows]},
         **{"CORRECTED": len(corrected), "CORRECTED_PLACES": corrected, "KALMAN_GAIN": gain[:, corrected]},
-        "INTEGRAL_GAIN": GAIN,
+        **{"INTEGRAL_GAIN": GAIN, "OBSERVER_SPEED": float(observer.speed) if observer else 1.0},
         "UNUSUAL_ERRORS": UNUSUAL * observer.errors if observer else _NOTHING,
         **{"COLOURED": narx is not None, "ESTIMATES": len(observer.stack.kept) if observer else 0},
         **{"HIDDEN_UNITS": units, "HIDDEN": hidden[rows], "UNIT_TABLE": narx.units[:, :units] if narx else empty},
@@ -190,14 +190,17 @@ def _limits(portable: Portable) -> Numbers:
 
 
 def _solver(portable: Portable) -> Numbers:
-    knots = portable.parts.agent.search.knots
-    solver = knots.solver if knots else None
+    knots, ramp = portable.parts.agent.search.knots, portable.parts.agent.search.ramp
+    solver, rounds = knots.solver if knots else None, knots.nonlinear.rounds if knots and knots.nonlinear else 0
     beam = solver.beam if solver else None
     return {
         **{"SOLVER": solver is not None, "SOLVER_ITERATIONS": solver.iterations if solver else 0},
         **{"BLOCKS": len(solver.times) if solver else 0, "BLOCK_STARTS": solver.times if solver else []},
         **_arrays(solver, MATRIX="matrix", SOLUTION="solution", INVERSE_HESSIAN="inverse", FOLLOW="follow"),
-        **_arrays(solver, ROW_LOW="low", ROW_HIGH="high", ROW_REACH="reach", ROW_PENALTY="penalty"),
+        **_arrays(solver, ROW_LOW="low", ROW_HIGH="high", ROW_REACH="reach", ROW_PENALTY="penalty", ROW_RHO="rho"),
+        **{"LINEARISATIONS": rounds, "PERTURBATION": nonlinear_mpc.PERTURBATION},
+        **{"TRIALS": len(nonlinear_mpc.SHARES) * bool(rounds), "SHARES": torch.tensor(nonlinear_mpc.SHARES)},
+        **{"RAMPS": ramp is not None, **_arrays(ramp, SETPOINT_RATES="rates")},
         **_arrays(beam, BEAM_LEVELS="table", BEAM_REACH="most", BEAM_MOVE_COST="move_cost", RESPONSES="responses"),
         **{"DELAY": beam.delay if beam else 0, "LAST_STEPPED": beam.stepped[-1] if beam else 0},
         **{"LEVEL_COUNTS": beam.counts if beam else [], "MIXED": bool(solver and solver.mixed)},

@@ -60,7 +60,8 @@ def export(portable: Portable, folder: Path, prefix: str) -> tuple[str, str]:
     known = {"VECTORS": len(vectors.obs), "NEEDED": NEEDED, "MEMORY": numbers["MEMORY"]}
     header = _HEADER.format(portable.observed, portable.sizes[1], sum(portable.sizes), *portable.preview_shape)
     source = (RUNTIME / "controller.c").read_text()
-    source = source.replace('#include "linear_mpc.c"\n', (RUNTIME / "linear_mpc.c").read_text())  # users build one file
+    for name in ("linear_mpc.c", "nonlinear_mpc.c"):  # users build one file
+        source = source.replace(f'#include "{name}"\n', (RUNTIME / name).read_text())
     physics = physics_source(getattr(portable.parts.model, "physics", None))
     files = {
         folder / "controller.h": _prefixed(header, prefix),

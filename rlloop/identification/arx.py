@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
-from rlloop.models.ensemble import CALIBRATED
 from rlloop.models.history import Layout
 from rlloop.models.nominal import step_responses
 
@@ -13,7 +12,7 @@ _RIDGE = 1e-5  # on standardised inputs
 _NEARLY_STABLE = 1.02  # a plant that grows more slowly than this in a step is taken to be stable, and misjudged
 _HISTORIES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48)
 _ENOUGH = 16  # where any memory helps, this much filters noise and improves long forecasts, though not the next step
-_UNSETTLED = 12  # steps of a horizon past the dead time. Plans that look further end in large errors of the model.
+LOOKAHEAD = 12
 _FOLDS, _ROWS, _WEIGHTS = 5, 20_000, 1000
 
 
@@ -29,15 +28,28 @@ def products(inputs: Tensor, changes: Tensor, weights: Tensor | float = 1.0) -> 
     return (table[:, : 1 + inputs.shape[1]] * weights).T @ table
 
 
-def solve(sums: Tensor, layout: Layout) -> Fit:
+def _standardised(sums: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The means[F+O], the covariances[F,F+O], one over each input's deviation[F,1], and their correlations[F,F]."""
     count = len(sums) - 1
     means = sums[0, 1:] / sums[0, 0]
     moments = sums[1:, 1:] / sums[0, 0] - means[:count, None] * means
     variance = moments.diagonal()
     used = layout.causes().to(sums) * (variance > 1e-13 * means[:count].square() + 1e-30)
     inverse = (used * variance.clamp_min(1e-30).rsqrt())[:, None]
-    standardised = inverse * moments[:, :count] * inverse.T + _RIDGE * torch.eye(count).to(sums)
-    coefficients = inverse * torch.linalg.solve(standardised, inverse * moments[:, count:])
+    return means, moments, inverse, inverse * moments[:, :count] * inverse.T + _RIDGE * torch.eye(count).to(sums)
+
+
+def coefficient_errors(sums: Tensor, layout: Layout, count: int, rng: Generator) -> Tensor:
+    """[count,F,O]: draws of a fit's errors, for residuals with a deviation of 1."""
+    _, _, inverse, correlations = _standardised(sums, layout)
+    values, vectors = torch.linalg.eigh(correlations.nan_to_num(0, 0, 0))
+    noise = torch.randn(count, len(values), layout.observed, generator=rng, dtype=sums.dtype)
+    return (inverse * vectors * (sums[0, 0] * values.clamp_min(_RIDGE)).rsqrt() @ noise).nan_to_num(0, 0, 0)
+
+
+def solve(sums: Tensor, layout: Layout) -> Fit:
+    (means, moments, inverse, correlations), count = _standardised(sums, layout), len(sums) - 1
+    coefficients = inverse * torch.linalg.solve(correlations, inverse * moments[:, count:])
     held = layout.signals.exogenous
     coefficients[:, held], drift = 0, means[count:].index_fill(0, torch.tensor(held).to(sums).long(), 0)
     return Fit(means[:count], _stabilised(coefficients, layout), drift)
@@ -49,9 +61,7 @@ def steady_gain(coefficients: Tensor, layout: Layout) -> Tensor:
     return now + past.view(-1, layout.action_size, layout.observed).sum(0)
 
 
-def identify(
-    obs: Tensor, normalised: Tensor, ages: Tensor, known: Tensor, layout: Layout, longest: int
-) -> tuple[int, int]:
+def identify(obs: Tensor, normalised: Tensor, ages: Tensor, known: Tensor, layout: Layout) -> tuple[int, int]:
     """obs[N,O] and normalised[N,A] -> a history and a horizon.
 
     ages[N] count the earlier rows in a segment, and known[N] is whether the step to the next row was measured.
@@ -83,19 +93,14 @@ def identify(
     best = min(errors.values())
     history = 1 if errors[1] < best + 0.02 else next(k for k in errors if errors[k] < best + 0.01)
     history = history if history == 1 else max(history, *(k for k in errors if k <= _ENOUGH))
-    return history, horizon_for(fits[history].coefficients, layout._replace(history=history), obs, longest)
+    return history, first_horizon(fits[history].coefficients, layout._replace(history=history), obs)
 
 
-def horizon_for(coefficients: Tensor, layout: Layout, obs: Tensor, longest: int) -> int:
-    """Until half of each action's effect has come, and at most the `longest` past its dead time."""
-    responses = step_responses(coefficients, layout, 3 * CALIBRATED + layout.history)
+def first_horizon(coefficients: Tensor, layout: Layout, obs: Tensor) -> int:
+    """Where tuning starts: `LOOKAHEAD` steps past the slowest action's dead time."""
+    responses = step_responses(coefficients, layout, layout.history + LOOKAHEAD)
     sizes = (responses / obs.double().std(0).nan_to_num(1.0).clamp_min(1e-30)).nan_to_num(0, 0, 0).abs().amax(2)
-    first = int((sizes > 0).int().argmax(0).max())
-    if (sizes[-1] > 1.8 * sizes[(len(sizes) + first) // 2]).any() or not sizes[-1].any():  # it integrates, or runs away
-        return first + min(longest, _UNSETTLED)
-    reached = (sizes >= 0.5 * sizes.amax(0)).int().argmax(0).max()
-    delay = (sizes >= 0.1 * sizes[: first + 3 * longest].amax(0)).int().argmax(0).max()
-    return int(reached.add(1).minimum(delay + longest).clamp(10, first + 100))
+    return int((sizes >= 0.05 * sizes.amax(0)).int().argmax(0).max()) + LOOKAHEAD
 
 
 def _stabilised(coefficients: Tensor, layout: Layout) -> Tensor:

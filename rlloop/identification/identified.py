@@ -1,5 +1,6 @@
 """A fitted predictor with its units, as the model that plans: a NARX model and its steady-state Kalman filter."""
 
+import copy
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -68,9 +69,10 @@ class Identified:
         found += [real - record.outputs.gather(0, latest[rows]), real + self.centre[: len(scale)] / scale]
         return Forecasts(*((x * scale).where(windows.weights[settling:] > 0, torch.nan) for x in found))
 
-    def install(self, narx: NARX, record: Record) -> None:
-        """`record` shows the range of the data, and how quick a filter it affords."""
-        predictor, layout, outputs = _quickened(self.predictor, record), narx.layout, narx.layout.signals.outputs
+    def install(self, narx: NARX, record: Record, refitted: bool = False) -> None:
+        """`record` shows the range of the data, and how fast a filter it affords. A `refitted` one keeps its filter."""
+        predictor = self.predictor if refitted else _with_faster_filter(self.predictor, record)
+        layout, outputs = narx.layout, narx.layout.signals.outputs
         scale, (reading, centre) = self.scale[: len(outputs)], self._reading(layout)
         weights, units = predictor.basis @ predictor.hidden, len(predictor.readout)
         rows = torch.arange(0, len(record.ages), len(record.ages) // 20_000 + 1)
@@ -86,12 +88,30 @@ class Identified:
         new["kept"][outputs], new["intervals"][outputs] = predictor.kept, self.intervals.double()
         own, noise = torch.tensor(outputs), sum(layout.sizes[:-1])
         new["coefficients"][noise + own, own] = 1
-        places = torch.cat([lag * layout.observed + own for lag in range(predictor.order)] + [noise + own])
-        new["gain"][own[:, None], places] = predictor.gain * scale.repeat(predictor.order + 1) / scale[:, None]
-        new["gain"][own, own] -= 1
-        new["gain"][own, noise + layout.observed + own] = _integral_gains(predictor, record)
+        if refitted:
+            new["gain"], new["kept"] = narx.gain, narx.kept
+        else:
+            places = torch.cat([lag * layout.observed + own for lag in range(predictor.order)] + [noise + own])
+            new["gain"][own[:, None], places] = predictor.gain * scale.repeat(predictor.order + 1) / scale[:, None]
+            new["gain"][own, own] -= 1
+            new["gain"][own, noise + layout.observed + own] = _integral_gains(predictor, record)
         for name, tensor in narx.tensors().items():
             tensor.copy_(new[name])
+
+    def variants(self, narx: NARX, others: list[Predictor]) -> NARX:
+        """`narx`, where this is installed, with the weights of D predictors that have its hidden units, as [D,*,O]."""
+        predictor, outputs, units = self.predictor, narx.layout.signals.outputs, len(self.predictor.readout)
+        linear, readout = (
+            (torch.stack([getattr(one, name) for one in others]) - getattr(predictor, name))
+            * self.scale[: len(outputs)]
+            for name in ("linear", "readout")
+        )
+        linear += predictor.basis @ predictor.hidden * narx.units[1, :units].cpu() @ readout
+        varied = copy.copy(narx)
+        varied.coefficients, varied.readout = (x.repeat(len(others), 1, 1) for x in (narx.coefficients, narx.readout))
+        varied.coefficients[..., outputs] += (self._reading(narx.layout)[0] @ linear[:, :-1]).to(narx.centre)
+        varied.readout[:, :units, outputs] += readout.to(narx.centre)
+        return varied
 
     def _reading(self, layout: Layout) -> tuple[Tensor, Tensor]:
         """A matrix[Z+A,F] and a centre[Z+A], from what `NARX` sees to the predictor's regressors."""
@@ -115,12 +135,11 @@ class Identified:
         return reading, centre
 
 
-def _quickened(predictor: Predictor, record: Record) -> Predictor:
-    """With its gain as near to believing each reading as the record affords. A calm log says little of upsets."""
+def _with_faster_filter(predictor: Predictor, record: Record) -> Predictor:
+    """With its gain as near to an ARX model's as the record affords. A calm log says little of upsets."""
     criterion = Criterion(one_step(record).settling, _LONG * record.interval)
     windows = criterion.windows(predictor, record, record.ages >= 0)
-    believing = torch.eye(*predictor.gain.shape, dtype=torch.float64)
-    options = [replace(predictor, gain=predictor.gain.lerp(believing, share)) for share in _BLENDS]
+    options = [replace(predictor, gain=predictor.gain.lerp(predictor.arx_gain, share)) for share in _BLENDS]
     errors = torch.stack([(variances(one, windows) + _NEGLIGIBLE**2).log().mean() / 2 for one in options])
     return options[int((errors <= errors.min() + _COSTS).int().argmax())]
 

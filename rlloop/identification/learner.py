@@ -1,14 +1,16 @@
 """Fits a model with a nominal part: that first, the network on its residuals, and then how far to trust the network."""
 
+import copy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from rlloop.agent.imagination import Imagination
 from rlloop.identification import arx, grey_box
 from rlloop.models.ensemble import CALIBRATED, Ensemble
 from rlloop.models.intervals import extrapolated
+from rlloop.models.nominal import ARX
 from rlloop.protocols import Metrics, Sampler
 from rlloop.training.dynamics import DynamicsLearner
 
@@ -41,6 +43,12 @@ class NominalLearner(DynamicsLearner):
     def tensors(self) -> dict[str, Tensor]:
         own = {"sums": self._sums, "squares": self._squares, "counts": self._counts, "example": self._example}
         return super().tensors() | own | ({"fitted": self._fitted} if self._model.physics else {})
+
+    def resized(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Those of another learner's `tensors` that follow the horizon, cut or padded to this one's."""
+        more = (0, 0, 0, self._horizon - len(tensors["counts"]))
+        padding = {"squares": 0.0, "counts": 0.0, "example": torch.nan}
+        return {name: torch.nn.functional.pad(tensors[name], more, value=value) for name, value in padding.items()}
 
     def observe(self, source: Sampler) -> None:
         model, linear = self._model, self._arx
@@ -97,6 +105,14 @@ class NominalLearner(DynamicsLearner):
         shown = int(longest.argmax())
         self._example.copy_(torch.stack([seen[shown], forecasts[choice][shown]]).where(counted[shown], torch.nan))
         return super().score(source) | {"model/trust": _TRUSTS[choice]}
+
+    def plausible(self, count: int, rng: Generator) -> ARX:
+        """The linear model with `count` sets of coefficients, [D,*,O], that its rows support about as well."""
+        varied, errors = copy.copy(self._arx), arx.coefficient_errors(self._sums.cpu(), self._arx.layout, count, rng)
+        varied.coefficients = (
+            varied.coefficients + errors.to(varied.centre) * self._model.errors[0] * self._stack.moving
+        )
+        return varied
 
     def forget_errors(self) -> None:
         """The next validation alone will then set the margins."""

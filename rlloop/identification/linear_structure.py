@@ -114,9 +114,8 @@ def _padded(lower: Predictor, higher: Predictor) -> Predictor:
 
 def _stable(predictor: Predictor, train: Windows) -> Predictor:
     """With its own filter, or a plain one if a change of the model has made that worse."""
-    believing = torch.eye(*predictor.gain.shape, dtype=torch.float64)
-    shifting = pad(believing[:, : predictor.outputs].repeat(1, predictor.order), (0, predictor.outputs))
-    options = (replace(predictor, gain=gain) for gain in (predictor.gain, believing, shifting))
+    shifting = pad(predictor.arx_gain[:, : predictor.outputs].repeat(1, predictor.order), (0, predictor.outputs))
+    options = (replace(predictor, gain=gain) for gain in (predictor.gain, predictor.arx_gain, shifting))
     return min(options, key=lambda one: score(one, train))
 
 

@@ -70,6 +70,12 @@ def score(predictor: Predictor, windows: Windows) -> float:
     return float(variances(predictor, windows).log().mean()) / 2
 
 
+def robust_score(predictor: Predictor, windows: Windows) -> float:
+    """As `score`, of the mean absolute errors, which one upset does not dominate."""
+    sizes = _errors(predictor, windows).abs().sum((0, 1)) / windows.weights.sum((0, 1)).clamp_min(1)
+    return float(((torch.pi / 2) ** 0.5 * sizes + 1e-7).log().mean())
+
+
 def kurtosis(predictor: Predictor, windows: Windows) -> float:
     """Of the errors of the output that has the heaviest tails."""
     fourth = _errors(predictor, windows).pow(4).sum((0, 1)) / windows.weights.sum((0, 1)).clamp_min(1)

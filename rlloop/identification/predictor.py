@@ -81,6 +81,11 @@ class Predictor:
         return 1 - _FASTEST * self.fading.sigmoid()
 
     @property
+    def arx_gain(self) -> Tensor:
+        """[Y,S]: the gain that takes each reading as it is, as an ARX model does."""
+        return torch.eye(*self.gain.shape, dtype=torch.float64)
+
+    @property
     def differencing(self) -> Tensor:
         """[n*Y,n*Y]: from the last outputs to their regressors."""
         steps = torch.ones(self.order - 1).diag(1) - torch.eye(self.order)
@@ -124,6 +129,11 @@ class Predictor:
         weights = measured & (counted[rows + 1] & (steps >= settling))[..., None]
         columns = (self._lags(record, starts), self._inputs(record, rows), record.outputs[rows + 1])
         return Windows(*columns, measured.double(), weights.double())
+
+    def continued(self, record: Record, counted: Tensor) -> Windows:
+        """One window for each segment, from its start. Errors count where counted[N] is true and the past is real."""
+        starts, length = (record.ages == 0).nonzero()[:, 0], int(record.ages.max())
+        return self.windows(record, starts, counted & (record.ages > self.order + self.taps[:, 1].max()), 0, length)
 
     def errors(self, windows: Windows) -> Tensor:
         """[L,M,Y], unweighted."""

@@ -1,6 +1,6 @@
-"""Keeps a model that was identified from a log up to date, by the same method, as new rows come in."""
+"""Keeps a model that was identified from a log up to date, as new rows come in."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -9,14 +9,14 @@ from torch import Generator, Tensor
 from rlloop.data.regression import ages_of
 from rlloop.identification.identified import Forecasts, Identified
 from rlloop.identification.learner import FULL, KEPT, NominalLearner
-from rlloop.identification.prediction_error import fitted
 from rlloop.identification.predictor import Record
-from rlloop.identification.stages import one_step
+from rlloop.identification.recursive import Posterior
 from rlloop.models.intervals import AHEAD, GAUSSIAN, Intervals
-from rlloop.models.nominal import NARX
+from rlloop.models.nominal import ARX, NARX
 from rlloop.protocols import Metrics, Sampler
 
-_ROWS, _EVERY = 8000, 200  # the newest rows, which a fit takes, and the new ones that call for it
+_ROWS = 8000  # the newest, which show the range of the data
+_SETTLING, _ADAPTING = 64, 3  # rows for the filter before the new ones; rounds that a change may take to follow
 
 
 class PredictorLearner(NominalLearner):
@@ -27,25 +27,32 @@ class PredictorLearner(NominalLearner):
         super().__init__(*arguments)
         self._intervals, self._noisy, self._outputs = intervals, noisy, self._arx.layout.signals.outputs
         self._identified: Identified
+        self._posterior: Posterior | None = None
         self._known = 0  # the rows added at the last fit
 
     def begin(self, identified: Identified, record: Record, held_out: Forecasts, rows: int) -> None:
         """With the model of a log of this many `rows`."""
-        self._take(identified, record, rows)
+        assert isinstance(self._arx, NARX)
+        self._identified, self._known, self._posterior = identified, rows, Posterior.of(identified.predictor, record)
+        identified.install(self._arx, record)
         self._tally(held_out)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"identified": self._identified.state_dict(), "known": self._known}
+        posterior = self._posterior and asdict(self._posterior)
+        return {"identified": self._identified.state_dict(), "known": self._known, "posterior": posterior}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._identified, self._known = Identified.of(state["identified"]), state["known"]
+        self._posterior = Posterior(**state["posterior"]) if state.get("posterior") else None
+
+    def plausible(self, count: int, rng: Generator) -> ARX:
+        assert isinstance(self._arx, NARX) and self._posterior is not None
+        return self._identified.variants(self._arx, self._posterior.draw(self._identified.predictor, count, rng))
 
     def score(self, source: Sampler) -> Metrics:
-        """The log's held-out errors are measured already. Newer rows add to them."""
-        if source.added > self._known and (found := self._record(source, len(source) + 4 * self._model.history + 64)):
-            record, rows = found
-            new = rows >= len(rows) - len(source)
-            self._tally(self._identified.forecasts(self._identified.predictor, record, new, self._horizon))
+        """The log's held-out errors are measured already. Newer rows add to them, and then update the model."""
+        if source.added > self._known:
+            self._follow(source)
         errors = self._errors()[FULL, :1, self._outputs] * self._model.targets.inverse[self._outputs]
         return {"model/holdout_error": float(errors.square().mean())} if len(errors) else {}
 
@@ -53,15 +60,23 @@ class PredictorLearner(NominalLearner):
         return super().update(source, rng, steps) if self._noisy or self._model.consults_network() else {}
 
     def _fit_nominal(self, source: Sampler) -> None:
-        if source.added >= self._known + _EVERY and (found := self._record(source, _ROWS)):
-            record, predictor = found[0], self._identified.predictor
-            predictor = fitted(predictor, one_step(record).windows(predictor, record, record.ages >= 0), 1)
-            self._take(replace(self._identified, predictor=predictor), record, source.added)
+        """`score` has done that."""
 
-    def _take(self, identified: Identified, record: Record, rows: int) -> None:
+    def _follow(self, source: Sampler) -> None:
+        identified, count, self._known = self._identified, source.added - self._known, source.added
+        if not (recent := self._record(source, count + 4 * self._model.history + _SETTLING)):
+            return
+        (record, places), (longer, _) = recent, self._record(source, _ROWS) or recent
+        predictor, new = identified.predictor, places >= len(places) - count
+        posterior = self._posterior = self._posterior or Posterior.of(predictor, longer)
+        windows = predictor.continued(record, new)
+        self._identified = replace(identified, predictor=posterior.update(predictor, windows))
+        if (
+            not 0 < posterior.changes <= _ADAPTING
+        ):  # the errors of a model that is being replaced would widen the margins
+            self._tally(identified.forecasts(predictor, record, new, self._horizon))
         assert isinstance(self._arx, NARX)
-        self._identified, self._known = identified, rows
-        identified.install(self._arx, record)
+        self._identified.install(self._arx, longer, refitted=True)
 
     def _record(self, source: Sampler, count: int) -> tuple[Record, Tensor] | None:
         """The newest rows by episode, and the place[N] of each in time, if enough of them were measured."""

@@ -12,7 +12,7 @@ import torch
 from torch import Generator, Tensor
 
 from rlloop.identification.linear_structure import SHORT_DEAD_TIME, Linear, least_squares
-from rlloop.identification.prediction_error import Criterion, Part, fitted, kurtosis, score
+from rlloop.identification.prediction_error import Criterion, Part, fitted, kurtosis, robust_score, score
 from rlloop.identification.predictor import Predictor, Record
 from rlloop.models.nominal import UNITS
 
@@ -134,7 +134,8 @@ class _Search:
         return _Candidate(math.log(sum(squares) / len(squares)) / 2, members, criterion)
 
     def _error(self, predictor: Predictor, rows: Tensor) -> float:
-        return score(predictor, self.judging.windows(predictor, self.record, rows))
+        windows = self.judging.windows(predictor, self.record, rows)
+        return (score if self.judging.simulates else robust_score)(predictor, windows)
 
     def _with_filter(self, predictor: Predictor, rows: Tensor) -> Predictor:
         coloured = replace(predictor, corrected=predictor.corrected | True)

@@ -140,6 +140,10 @@ class Ensemble(Model):
         """The network is most of the cost, and beside a nominal model it often has no weight."""
         return self.nominal is None or self._learns_reward or bool(self.trust) or bool(self.can_end)
 
+    def is_linear(self) -> bool:
+        hidden = isinstance(self.arx, NARX) and self.arx.nonlinear()
+        return self.arx is not None and not (hidden or self.physics or self.trust)
+
     def noise(self, z: Tensor, action: Tensor) -> Tensor:
         """z[E,M,Z], action[E,M,A] -> the predicted deviation of each change, [E,M,*]"""
         out = self.net(torch.cat([self.views(z)[0], action], -1).mT).mT

@@ -68,19 +68,19 @@ class NARX(ARX):
 
     def linear(self) -> Tensor:
         plain = self.coefficients.double()
-        return plain.index_add(0, self.anchors, plain * self.earlier[:, None], alpha=-1)
+        return plain.index_add(-2, self.anchors, plain * self.earlier[:, None], alpha=-1)
 
 
 def step_responses(coefficients: Tensor, layout: Layout, steps: int) -> Tensor:
-    """[steps,A,O]: from rest, after each normalised action in turn rises by 1."""
-    action = torch.eye(layout.action_size).to(coefficients)
-    readings, actions = (action.new_zeros(len(action), n * layout.history) for n in (layout.observed, len(action)))
-    responses, calm = [], action.new_zeros(len(action), layout.sizes[3])
-    for _ in range(steps):
-        obs = readings[:, : layout.observed]
-        actions = torch.cat([action, actions[:, : -len(action)]], 1)
-        responses.append(obs + torch.cat([readings, actions[:, len(action) :], calm, action], 1) @ coefficients)
-        readings = torch.cat([responses[-1], readings[:, : -layout.observed]], 1)
+    """coefficients[*,Z+A,O] -> [steps,*,A,O]: from rest, after each normalised action in turn rises by 1."""
+    size, lags = layout.action_size, layout.observed * layout.history
+    past, earlier, _, now = coefficients.split([lags, *layout.sizes[2:], size], -2)
+    drives = torch.cat([now, earlier], -2).unflatten(-2, (layout.history, size)).cumsum(-3)
+    readings, responses = now.new_zeros(*now.shape[:-1], lags), []
+    for step in range(steps):
+        drive = drives[..., min(step, layout.history - 1), :, :]
+        responses.append(readings[..., : layout.observed] + readings @ past + drive)
+        readings = torch.cat([responses[-1], readings[..., : -layout.observed]], -1)
     return torch.stack(responses)
 
 

@@ -30,6 +30,7 @@ class Observer:
         self.stack, self.arx, self._actions, self._predict = stack, arx, actions, predict
         self.gate: Gate | None = None
         self.errors = errors
+        self.speed = 1.0  # scales the disturbance's gain; above 1, the readings are also filtered that much less
         self.gain = (
             arx.gain if isinstance(arx, NARX) else pad(GAIN * stack.moving.diag(), (stack.size - stack.observed, 0))
         )
@@ -88,12 +89,17 @@ class Observer:
         if stack.periods is not None:
             readings = readings - whole_periods(estimate - stack.middle, stack.periods).repeat(1, stack.history)
         innovation, lagged = (estimate - seen) * stack.moving, readings.shape[1]
-        disturbance = disturbance + innovation @ self.gain[:, lagged + actions.shape[1] :]
+        noise, integral = (
+            self.gain[:, lagged + actions.shape[1] : -stack.observed],
+            self.gain[:, -stack.observed :].sum(1),
+        )
+        change = innovation * self.speed * integral
         if isinstance(self.arx, NARX):
-            share, integral = self._filtering(memory), self.gain[:, -stack.observed :].sum(1)
+            share = self._filtering(memory)
             readings = readings + innovation * share @ self.gain[:, :lagged]
             # As far as it believes the readings, it integrates as an ARX model's filter does.
-            disturbance = disturbance + pad(innovation * (1 - share) * (GAIN - integral), (stack.observed, 0))
+            change = share * change + innovation * (1 - share) * GAIN * max(self.speed, 1)
+        disturbance = disturbance + torch.cat([innovation @ noise, change], 1)
         return torch.cat([readings, actions, disturbance], 1), memory
 
     def _filtering(self, memory: Tensor) -> Tensor | float:
@@ -104,6 +110,7 @@ class Observer:
         if self.gate is None:
             return 1.0
         share = (UNUSUAL * self.errors / self.gate.innovations(memory).clamp_min(1e-30)).clamp_max(1).square()
+        share = share / max(self.speed, 1)
         return share.where(self.gate.intervals == 1, 1.0)
 
     def _at_rest(self, obs: Tensor, action: Tensor) -> Tensor:

@@ -4,28 +4,29 @@ import io
 import json
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlloop.run.files import replacing, write_text
 from rlloop.support.errors import UserError, require
 
-_LABELS = {"model": "model", "linear": "linear part alone", "no_change": "predict no change"}
+LABELS = {"model": "model", "linear": "linear part alone", "no_change": "predict no change"}
 SCARCELY = 0.9  # a held-out error above this share of the baseline's may be chance
 _SHOWN = 6  # outputs
 
 
-def publish(
-    folder: Path,
-    facts: dict[str, Any],
-    held_out: dict[str, np.ndarray],
-    responses: np.ndarray,
-    outputs: list[str],
-    actions: list[str],
-) -> None:
-    """`held_out` has errors and an example, each [H,Y]; responses[H,V,Y] are to one unit of each action."""
-    errors = {name: held_out[name] for name in _LABELS}
+class Fit(NamedTuple):
+    facts: dict[str, Any]
+    held_out: dict[str, np.ndarray]  # errors and an example, each [H,Y]
+    responses: np.ndarray  # [H,A,Y] to one unit of each action
+    outputs: list[str]
+    actions: list[str]
+
+
+def publish(folder: Path, fit: Fit) -> None:
+    facts, held_out, responses, outputs, actions = fit
+    errors = {name: held_out[name] for name in LABELS}
     by_horizon = {name: dict(zip(outputs, error.T.tolist(), strict=True)) for name, error in errors.items()}
     horizons = list(range(1, len(errors["model"]) + 1))
     write_text(folder / "fit.json", json.dumps(facts | {"horizons": horizons, "errors": by_horizon}, indent=2) + "\n")
@@ -59,7 +60,7 @@ def _figure(
 
     for i, (name, row) in enumerate(zip(outputs, page.subplots(len(outputs), 3, squeeze=False), strict=True)):
         draw(row[0], "A held-out stretch", name, ["log", "forecast"], [held_out[k][:, i] for k in ("real", "forecast")])
-        draw(row[1], "Held-out RMS error", name, list(_LABELS.values()), [held_out[k][:, i] for k in _LABELS])
+        draw(row[1], "Held-out RMS error", name, list(LABELS.values()), [held_out[k][:, i] for k in LABELS])
         draw(row[2], "Response to a step of 1", name, actions, list(responses[:, :, i].T))
     data = io.BytesIO()
     page.savefig(data, format="png", dpi=90)

@@ -50,9 +50,10 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
         "value": {"kind": "state", "pessimism": 1.0, "imitation": 0.5 if leads else 30.0, "restraint": 0.0}
         | {"imagined": 0.0 if leads else max(1 - value.get("real_weight", 0.1), 1e-6), "nudge": 0.0},
         "model": {"taper": 0, "network": None, "kwargs": {}, "history": 1, "linear": False}
-        | {"resolution": 0, "code": 16, "physics": None, "method": "least_squares"},
+        | {"resolution": 0, "code": 16, "physics": None, "method": "least_squares", "observer_speed": 1.0},
         "explore": {"noise": 0.0, "episodes": 0, "reach": 1.0, "policy": None},
-        "planner": {"solver_iterations": 0, "knots": 0, "deadline_ms": None},
+        "planner": {"solver_iterations": 0, "knots": 0, "deadline_ms": None}
+        | {"moves": 12, "linearisations": 0, "setpoint_rate": None},
         "signals": {role: [] for role in ("outputs", "setpoints", "disturbances", "prices", "actions")}
         | dict.fromkeys(("time", "reward", "episode", "terminated", "tag", "value"))
         | {"ranges": {}, "periods": {}, "max_missing": 5, "bands": None}

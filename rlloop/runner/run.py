@@ -25,18 +25,23 @@ from rlloop.envs.columns import Columns
 from rlloop.envs.spaces import observation_size, rebuild, same_space
 from rlloop.identification.learner import NominalLearner
 from rlloop.identification.predictor_learner import PredictorLearner
+from rlloop.results.fit import publish
 from rlloop.run import checkpoint, folder
 from rlloop.run.formats import NEWER
 from rlloop.run.logs import Logs
 from rlloop.runner import verdict
+from rlloop.runner.appraisal import Pending, appraise, prepare
 from rlloop.runner.identification import Identification
 from rlloop.runner.memory import awaits_rows, enough_rows, select_history
 from rlloop.runner.provenance import Provenance
+from rlloop.runner.reporting import fit_of, report_verdict
 from rlloop.runner.summary import summarise
-from rlloop.runner.table import FOUND, identify, report_fit
+from rlloop.runner.table import FOUND, identify
 from rlloop.runner.task import Task
+from rlloop.runner.tuning import changed
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
+from rlloop.support.state import nest
 from rlloop.training.collector import Collector
 from rlloop.training.evaluation import AT_ONCE
 from rlloop.training.quitting import QuittingWatch
@@ -63,6 +68,7 @@ class Run:
         self._counts: dict[str, Any] = training.get("table", {})
         self._reason: str | None = training.get("reason")  # why its log cannot give a controller
         self._logged: int = training.get("logged", 0)  # the rows that the log gave
+        self._pending: Pending | None = training.get("pending") and Pending(*training["pending"])
         self._written: Config | None = None
         self._identification: Identification | None = None  # of a new run's log
         with opening.timed("train_seconds"):
@@ -120,6 +126,7 @@ class Run:
             "table": self._counts,
             "reason": self._reason,
             "logged": self._logged,
+            "pending": self._pending and tuple(self._pending),
             "found": self._found,
             "open": self._open,
             "online": self.task.online,
@@ -133,11 +140,7 @@ class Run:
 
     def reconfigure(self, config: Config) -> None:
         """Goes on with another control problem. If that is refused, nothing has changed."""
-        parts, earlier = rebuilt(self.parts, config), self.trainer.learning
-        learning = make_learning(parts, self.trainer.recorder.buffer, earlier.explorer.exploration.policy)
-        learning.schedule.load_state_dict(earlier.schedule.state_dict())
-        learning.explorer.load_state_dict(earlier.explorer.state_dict())
-        self.parts, self.trainer.learning = parts, learning
+        self._rebuild(config)
         self._assess()
         self.save()
 
@@ -162,9 +165,7 @@ class Run:
     def report_fit(self) -> None:
         parts, learner = self.parts, self.trainer.learning.schedule.model
         if self._counts and isinstance(learner, NominalLearner):
-            facts = self._counts | {"sample_time": parts.sample_time, "reason": self._objection(self.config)}
-            facts["verdict"] = "refused" if facts["reason"] else "ready"
-            report_fit(self.path, parts, learner, facts)
+            publish(self.path, fit_of(parts, learner, self._facts()))
 
     def summary(self) -> dict[str, Any]:
         return summarise(self.parts, self.task, self.trainer)
@@ -245,13 +246,50 @@ class Run:
                 trainer.learning.explorer.succeed(earlier.explorer)
                 self.parts.dry_run(np.ones((config.num_envs, self._sizes.observations), np.float32))
 
+    def _rebuild(self, config: Config) -> None:
+        """With all that has been learned."""
+        parts, earlier = rebuilt(self.parts, config), self.trainer.learning
+        learning = make_learning(parts, self.trainer.recorder.buffer, earlier.explorer.exploration.policy)
+        state, learner = earlier.schedule.state_dict(), learning.schedule.model
+        if isinstance(learner, NominalLearner):
+            state["optimisers"] |= nest(model=learner.resized(earlier.schedule.model.tensors()))
+        learning.schedule.load_state_dict(state)
+        learning.explorer.load_state_dict(
+            earlier.explorer.state_dict() | {"plan": parts.agent.start(config.num_envs).plan}
+        )
+        self.parts, self.trainer.learning = parts, learning
+
+    def _judge(self, learner: NominalLearner) -> None:
+        """Once the log has been learned: tunes, gives the verdict, and reports."""
+        self._reason, pending = self._reason or verdict.after_fitting(self.config, learner), self._pending
+        if pending is not None:
+            self.parts.refresh()
+            appraisal = appraise(self.parts, learner, pending, not self._reason)
+            if appraisal.settings:
+                self._rebuild(changed(self.config, appraisal.settings))
+            if appraisal.comparison:
+                self._reason = verdict.after_simulating(self.config, appraisal.comparison)
+            self._counts, self._pending = self._counts | appraisal.facts(), None
+            fit = fit_of(self.parts, learner, self._facts())
+            report_verdict(self.path, self.parts, learner, fit, appraisal, pending.offsets)
+        if (
+            self._reason and self.parts.intervals
+        ):  # under feedback, a good forecast may only have learned the controller
+            self.parts.intervals.relative_error.fill_(1)
+
+    def _facts(self) -> dict[str, Any]:
+        reason = self._objection(self.config)
+        return {
+            "verdict": "refused" if reason else "ready",
+            "reason": reason,
+            "sample_time": self.parts.sample_time,
+        } | self._counts
+
     def _review(self) -> None:
         """After a round of learning."""
-        schedule, intervals = self.trainer.learning.schedule, self.parts.intervals
+        schedule = self.trainer.learning.schedule
         if self._counts and schedule.rounds == schedule.offline_rounds and isinstance(schedule.model, NominalLearner):
-            self._reason = self._reason or verdict.after_fitting(self.config, schedule.model)
-            if self._reason and intervals:  # under feedback, a good forecast may only have learned the controller
-                intervals.relative_error.fill_(1)
+            self._judge(schedule.model)
         model, buffer = self.parts.model, self.trainer.recorder.buffer
         if self.trainer.lacks_excitation and model and verdict.shows_effects(buffer, self.parts.agent.problem.signals):
             self.trainer.progress.excited = math.inf
@@ -274,6 +312,7 @@ class Run:
 
         if new and isinstance(dataset, Table):
             self._counts, self.parts.sample_time = dataset.counts(), dataset.log.sample_time
+            self._pending = prepare(self.parts, dataset.log)
         if new:
             reward = agent.reward if config.reward else None
             dataset.fill(buffer, self.task.observation_space, self.task.action_space, reward)

@@ -1,6 +1,5 @@
-"""What a table's rows settle before the fit, and the report after it."""
+"""What a table's rows settle before the fit."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,17 +7,15 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from rlloop.build.parts import Parts
 from rlloop.build.signals import make_roles
 from rlloop.config.schema import Config
 from rlloop.data.tables import Log, Table
 from rlloop.envs.actions import Actions, BoxActions, make_actions
 from rlloop.identification import arx
 from rlloop.identification.excitation import has_effect
-from rlloop.identification.learner import NominalLearner
 from rlloop.models.history import Layout
-from rlloop.models.nominal import NARX, step_responses
-from rlloop.results.fit import SCARCELY, publish
+from rlloop.models.nominal import NARX
+from rlloop.results.fit import SCARCELY
 from rlloop.runner import identification
 from rlloop.runner.identification import Identification
 from rlloop.support.errors import UserError
@@ -40,17 +37,15 @@ def identify(
     obs, ages, known = map(torch.tensor, (readings, log.ages, log.known))
     levels = [[0.0, 1.0] if np.isin(column, (0, 1)).all() else None for column in log.actions.T]
     switches = any(levels) and isinstance(action_space, spaces.Box)
-    stepped = any(levels if config.env.action_levels is None else config.env.action_levels)
-    fit, longest = _by_prediction_error(config, log, actions, normalised, layout, informative), 10 if stepped else 25
+    fit = _by_prediction_error(config, log, actions, normalised, layout, informative)
     if fit is None:
         method = "least_squares"
-        history, horizon = arx.identify(obs, normalised.double(), ages, known, layout, longest)
+        history, horizon = arx.identify(obs, normalised.double(), ages, known, layout)
     else:
         method, history = "prediction_error", fit.identified.history
         narx = NARX(layout._replace(history=history, coloured=True), torch.zeros(layout.observed))
         fit.identified.install(narx, fit.record)
-        horizon = arx.horizon_for(narx.linear(), narx.layout, obs, longest)
-    horizon = max(horizon, 24) if config.signals.prices else horizon
+        horizon = arx.first_horizon(narx.linear(), narx.layout, obs)
     deviations = readings[:, : len(config.signals.setpoints)].std(0)
     weights = [float(f"{deviations[0] / own:.4g}") if own and deviations[0] else 1.0 for own in deviations]
     valued = "value.learned" not in config.auto and config.value.learned
@@ -79,24 +74,3 @@ def _by_prediction_error(
         raise UserError(f"this log's model needs a model.history of {fit.identified.history}: leave that at auto")
     model, no_change = (x.square().nanmean(1).sqrt() for x in (fit.held_out.model, fit.held_out.no_change))
     return fit if seldom or chosen or ((model / no_change)[:_JUDGED].nanmedian(0).values < SCARCELY).all() else None
-
-
-def report_fit(folder: Path, parts: Parts, learner: NominalLearner, facts: dict) -> None:
-    config, model, actions = parts.config, parts.model, parts.actions
-    assert model is not None and model.arx is not None
-    outputs, names = len(config.signals.outputs), list(map(str, config.signals.actions))
-    held_out = {name: x[:, :outputs].cpu().numpy() for name, x in learner.held_out().items()}
-    responses = step_responses(model.arx.linear().float(), model.arx.layout, 3 * config.planner.horizon)[..., :outputs]
-    if isinstance(actions, BoxActions):
-        responses = responses / actions.half[:, None]
-    else:
-        names = [f"{name}, choice {i}" for name, count in zip(names, actions.groups, strict=True) for i in range(count)]
-    facts = facts | {
-        "method": config.model.method,
-        "history": model.history,
-        "horizon": config.planner.horizon,
-        "trust": float(model.trust),
-    }
-    if model.physics:
-        facts["physics"] = {name: model.physics.module.get_parameter(name).tolist() for name in model.physics.fitted}
-    publish(folder, facts, held_out, responses.cpu().numpy(), config.signals.observed[:outputs], names)

@@ -14,8 +14,10 @@ from rlloop.identification.excitation import shortcoming
 from rlloop.identification.learner import NominalLearner
 from rlloop.problem.constraints import Bounds
 from rlloop.results.fit import SCARCELY
+from rlloop.runner.appraisal import Comparison
 
 _ROWS = 5000
+_DEARER, _VIOLATING = 1.1, 0.01  # a cost ratio, and a share of the steps, that are worse than chance would make them
 
 
 def before_fitting(config: Config, table: Table) -> str | None:
@@ -33,6 +35,24 @@ def after_fitting(config: Config, learner: NominalLearner) -> str | None:
         return None
     names = ", ".join(np.compress(poor, config.signals.observed[:count]))
     return f"the model forecasts {names} no better than predicting no change: check the tags, or log larger moves"
+
+
+def after_simulating(config: Config, comparison: Comparison) -> str | None:
+    """It must keep the limits about as well as the logged controller, and cost about as little or keep them better."""
+    (_, logged, simulated, ratio), signals = comparison, config.signals
+    before, after = (float(outcome.violations.sum()) for outcome in (logged, simulated))
+    count = _tracked(config) or len(signals.outputs)
+    apart = (simulated.obs - logged.obs)[..., :count].abs().mean((0, 1)) / (logged.obs[..., :count].std((0, 1)) + 1e-30)
+    outputs = ", ".join(np.compress((apart >= apart.max() / 3).tolist(), signals.observed[:count]))
+    advice = f"Check the limits and the actions' bounds, or log larger moves of {', '.join(map(str, signals.actions))}"
+    if after > 2 * before + _VIOLATING:
+        shares = f"{after:.1%} of the time, and the logged one {before:.1%}"
+        return f"in simulation, its controller of {outputs} passes a limit {shares}. {advice}"
+    if ratio and ratio[1] > _DEARER and after >= 0.75 * before - _VIOLATING / 5:
+        return (
+            f"in simulation, its controller of {outputs} costs {ratio[1]:.3g} times as much as the logged one. {advice}"
+        )
+    return None
 
 
 def shows_effects(buffer: ReplayBuffer, roles: Roles) -> bool:

@@ -79,7 +79,7 @@ def test_a_model_with_memory_and_a_state_of_its_own():
     )
     planner = CEM(action_dim=1, horizon=4, population=128, iterations=5)
     agent = Agent(
-        Search(Imagination(model, actions, problem, rollout, rollout), ExpectedReturn(problem), planner, 4), Reference()
+        Search(Imagination(model, actions, problem, *[rollout] * 3), ExpectedReturn(problem), planner, 4), Reference()
     )
     explorer, x, coming, seen = Explorer(agent, 1, 0, Exploration()), 0.0, 0.0, []
     for step in range(12):

@@ -36,6 +36,11 @@ CASES = {
         BOX,
     ),
     "prices": (f"{PLANT.replace('disturbances', 'prices')} signals.weights=3 limits.low=[-1]", BOX),
+    "nonlinear": (
+        f"{PLANT.replace('disturbances', 'prices')} signals.weights=3 limits.low=[-1] move_cost=0.05 planner.moves=3 "
+        "planner.linearisations=2 planner.setpoint_rate=[[0.3,0.1]] model.observer_speed=2",
+        BOX,
+    ),
     "levels": ("env.action_levels=[null,[-3,0,1]] limits.dwell=2 limits.move=3", BOX),
     "beam": (f"{PLANT} signals.weights=2 env.action_levels=[[0,2,5],null] limits.dwell=2 move_cost=0.01", BOX),
     "angles": (f"{PLANT} signals.periods={{0:4,1:4}}", BOX),

@@ -64,6 +64,7 @@ def unroll_arx(
     measured, width = n_state - len(kept), max(sizes.max(), actor[1].max()) + BLOCK
     state, x, seen, change = scratch(n_state + n_action), scratch(n_state), scratch(sizes[0]), scratch(observed)
     y, work, draws = scratch(width), scratch(2 * width), scratch(1)
+    written = features - n_action - 3  # columns of each state
     lanes, inner = np.empty((3, TILE), np.uint64), scratch(len(narx[1]) + 1)
     used = np.flatnonzero(np.abs(coefficients).sum(1) + np.abs(narx[0]).sum(1))  # a dead time leaves most unused
 
@@ -72,15 +73,15 @@ def unroll_arx(
         place(lanes, first, z, actions, noise, state)
         at = member * (horizon + 1) * features * stride + first
         for h in range(horizon):
-            for i in range(n_state):
-                value = load(state, i * TILE)
-                store(out, at + i * stride, value)
-                normalised = clamp((value - splat(inputs[0, i])) * splat(inputs[2, i]), edge)
+            for i in range(written):
+                store(out, at + i * stride, load(state, i * TILE))
+            for i in range(n_state * (learned or len(actor[0]) > 0)):
+                normalised = clamp((load(state, i * TILE) - splat(inputs[0, i])) * splat(inputs[2, i]), edge)
                 store(x, i * TILE, normalised if i < measured else splat(0.0))
             take_actions(state, n_state, lanes, actions, h, actor, x, work, y)
             snap(state, n_state, n_action, groups, grid)
-            for i in range(n_state, n_state + n_action):
-                store(out, at + i * stride, load(state, i * TILE))
+            for i in range(n_action):
+                store(out, at + (written + i) * stride, load(state, (n_state + i) * TILE))
 
             for o in range(observed):
                 store(change, o * TILE, load(state, (n_state - observed + o) * TILE) + splat(drift[o]))
@@ -105,7 +106,7 @@ def unroll_arx(
                 paid = fma(
                     load(y, (observed + i) * TILE), splat(targets[1, observed + i]), splat(targets[0, observed + i])
                 )
-                store(out, at + (n_state + n_action + i) * stride, paid if learned else splat(0.0))
+                store(out, at + (written + n_action + i) * stride, paid if learned else splat(0.0))
             ended = if_greater(load(y, (observed + 2) * TILE), splat(0.0), splat(can_end[0]), splat(0.0))
             store(out, at + (features - 1) * stride, ended if learned else splat(0.0))
 
@@ -125,5 +126,5 @@ def unroll_arx(
                         state[o * TILE + lane] = known
             at += features * stride
 
-        for i in range(n_state):
+        for i in range(written):
             store(out, at + i * stride, load(state, i * TILE))

@@ -380,11 +380,13 @@ static void observe(const float *obs, const float *previous, int first, float *z
     memcpy(z, estimate, sizeof estimate);
     EACH(o, first ? 0 : OBSERVED * NOMINAL) { /* it quickens where the innovations are unusually large */
         float share = 1, recent = GATED && GATE_WIDTHS[o] < LARGEST ? KEPT(SCALE) : 0;
-        if (GATED && INTERVALS[GATED * o] == 1) share = square(fminf(UNUSUAL_ERRORS[o] / fmaxf(recent, 1e-30f), 1));
+        if (GATED && INTERVALS[GATED * o] == 1)
+            share = square(fminf(UNUSUAL_ERRORS[o] / fmaxf(recent, 1e-30f), 1)) / fmaxf(OBSERVER_SPEED, 1);
         EACH(k, CORRECTED) {
             int i = CORRECTED_PLACES[k];
-            float gain = KALMAN_GAIN[o * CORRECTED + k];
-            if (COLOURED && i == SIZE - OBSERVED + o) gain += (1 - share) * (INTEGRAL_GAIN - gain);
+            float gain = KALMAN_GAIN[o * CORRECTED + k] * (i < SIZE - OBSERVED ? 1 : OBSERVER_SPEED);
+            if (COLOURED && i == SIZE - OBSERVED + o)
+                gain += (1 - share) * (INTEGRAL_GAIN * fmaxf(OBSERVER_SPEED, 1) - gain);
             z[i] += innovations[o] * (i < SIZE - ESTIMATES ? share : 1) * gain;
         }
     }
@@ -483,6 +485,13 @@ static float margin(const Situation *now, int h, int o) {
     return DEVIATIONS * fmaxf(ERRORS[h * OBSERVED + o], now->innovations[o]);
 }
 
+/* Set-point i, as far as its output could have gone by the end of step h. */
+static float ramped(const Situation *now, int h, int i, float setpoint) {
+    float start = now->z[OUTPUTS[i]], steps = (float)(h + 1);
+    if (!RAMPS) return setpoint;
+    return clamp(setpoint, start - SETPOINT_RATES[2 * i] * steps, start + SETPOINT_RATES[2 * i + 1] * steps);
+}
+
 typedef struct { /* one member's future, for each lane */
     float z[SIZE * LANES], last[LANES][ACTIONS], weight[LANES], alive[LANES];
 } Particle;
@@ -503,7 +512,7 @@ static void advance(const Situation *now, Particle *own, int member, int h, floa
             cost[l] += isnan(own->last[l][v]) ? 0 : MOVE_COST[v] * fabsf(action[v] - own->last[l][v]);
         memcpy(own->last[l], action, sizeof action);
     }
-    EACH(i, TRACKED) LANE AT(targets, i) = AT(own->z, SETPOINTS[i]);
+    EACH(i, TRACKED) LANE AT(targets, i) = ramped(now, h, i, AT(own->z, SETPOINTS[i]));
     step(member, own->z, u, noise, heads);
     take_preview(now, h, own->z);
     EACH(i, TRACKED) LANE {

@@ -5,58 +5,83 @@
 #define OUTPUT_ROWS (HORIZON * WATCHED)
 #define ROWS (OUTPUT_ROWS + 3 * MOVES)
 
-typedef struct { float low[ATLEAST1(ROWS)], high[ATLEAST1(ROWS)], reach[ATLEAST1(ROWS)], start[ATLEAST1(MOVES)]; } Program;
+typedef struct {
+    float low[ATLEAST1(ROWS)], high[ATLEAST1(ROWS)], gradient[ATLEAST1(MOVES)];
+    int first_is_free; /* the last action is not known */
+} Program;
 
-/* From the free response to holding u. */
-static void pose(const Situation *now, const float *u, Program *program) {
-    float z[SIZE * LANES], tile[INPUTS * LANES], heads[3 * LANES], gradient[ATLEAST1(MOVES)] = {0};
-    float obs[ATLEAST1(SOLVER * HORIZON) + 1][OBSERVED] = {{0}};
-    fill(tile, u, INPUTS);
-    EACH(member, MEMBERS) {
-        fill(z, now->z, SIZE);
+/* The whole model's rows of outputs[count][OUTPUT_ROWS] under moves[count][MOVES] from u, and the price of each move. */
+static void forecast(const Situation *now, const float *u, const float *moves, int count, float *rows, float *gradient) {
+    float z[MEMBERS][SIZE * LANES], tile[INPUTS * LANES], applied[INPUTS * LANES], heads[3 * LANES], action[ACTIONS];
+    float before[OBSERVED * LANES], after[OBSERVED * LANES], wrapped[ATLEAST1(TRACKED) * LANES];
+    for (int first = 0; first < count; first += LANES) {
+        EACH(member, MEMBERS) fill(z[member], now->z, SIZE);
+        fill(tile, u, INPUTS), fill(after, now->z, OBSERVED);
         EACH(h, SOLVER * HORIZON) {
-            step(member, z, tile, NULL, heads);
-            take_preview(now, h, z);
-            EACH(o, OBSERVED) obs[h + 1][o] += z[o * LANES] / MEMBERS;
+            EACH(j, MOVES) if (BLOCK_STARTS[j / INPUTS] == h)
+                LANE AT(tile, j % INPUTS) += first + l < count ? moves[(first + l) * MOVES + j] : 0;
+            EACH(i, INPUTS * LANES) applied[i] = clamp(tile[i], -1, 1);
+            if (COARSE) LANE decode(applied + l, LANES, action), encode(action, applied + l, LANES);
+            EACH(i, OBSERVED * LANES) before[i] = after[i], after[i] = 0;
+            EACH(member, MEMBERS) {
+                step(member, z[member], applied, NULL, heads);
+                take_preview(now, h, z[member]);
+                EACH(i, OBSERVED * LANES) after[i] += z[member][i] / MEMBERS;
+            }
+            EACH(k, gradient ? BLOCKS : 0) EACH(v, PRICED)
+                gradient[k * INPUTS + v] += BLOCK_STARTS[k] <= h ? before[PRICES[v] * LANES] * HALF[v] : 0;
+            EACH(r, WATCHED) LANE if (first + l < count) {
+                float row = AT(after, r < TRACKED ? OUTPUTS[r] : LIMITED[r - TRACKED]);
+                if (r < TRACKED) {
+                    row -= ramped(now, h, r, AT(before, SETPOINTS[r]));
+                    if (h == 0) AT(wrapped, r) = turns(OUTPUTS[r], row);
+                    row -= AT(wrapped, r);
+                }
+                rows[(first + l) * OUTPUT_ROWS + h * WATCHED + r] = row;
+            }
         }
-    }
-    memcpy(obs[0], now->z, sizeof obs[0]);
-    EACH(i, ROWS) {
-        int h = i / ATLEAST1(WATCHED), r = i % ATLEAST1(WATCHED), move = i - OUTPUT_ROWS;
-        float offset = move >= 2 * MOVES ? u[move % INPUTS] : 0, room = 0;
-        if (move < 0 && r < TRACKED) {
-            int o = OUTPUTS[r];
-            offset = obs[h + 1][o] - obs[h][SETPOINTS[r]] - turns(o, obs[1][o] - obs[0][SETPOINTS[r]]);
-        } else if (move < 0) {
-            offset = obs[h + 1][LIMITED[r - TRACKED]], room = margin(now, h, LIMITED[r - TRACKED]);
-        }
-        float low = ROW_LOW[i] - offset, high = ROW_HIGH[i] - offset, middle = (low + high) / 2;
-        program->low[i] = fminf(low + room, middle), program->high[i] = fmaxf(high - room, middle);
-        int opening = move >= 0 && move < 2 * MOVES && move % ATLEAST1(MOVES) < INPUTS;
-        program->reach[i] = opening && isnan(now->previous[0]) ? 0 : ROW_REACH[i];
-    }
-    EACH(k, BLOCKS) EACH(v, PRICED) for (int h = BLOCK_STARTS[k]; h < HORIZON; h++)
-        gradient[k * INPUTS + v] += obs[h][PRICES[v]] * HALF[v];
-    EACH(j, MOVES) {
-        program->start[j] = 0;
-        EACH(k, PRICED ? MOVES : 0) program->start[j] -= gradient[k] * INVERSE_HESSIAN[k * MOVES + j];
     }
 }
 
-static void solve(const Program *program, float *moves) {
-    float split[ATLEAST1(ROWS)] = {0}, dual[ATLEAST1(ROWS)];
+/* Its bounds are on the rows' changes from the free response to holding u, which it puts in `free_rows`. */
+static void pose(const Situation *now, const float *u, Program *program, float *free_rows) {
+    float still[ATLEAST1(MOVES)] = {0};
+    memset(program, 0, sizeof *program);
+    forecast(now, u, still, 1, free_rows, program->gradient);
+    program->first_is_free = isnan(now->previous[0]);
+    EACH(i, ROWS) {
+        int h = i / ATLEAST1(WATCHED), r = i % ATLEAST1(WATCHED), move = i - OUTPUT_ROWS;
+        float offset = move < 0 ? free_rows[i] : move >= 2 * MOVES ? u[move % INPUTS] : 0;
+        float room = move < 0 && r >= TRACKED ? margin(now, h, LIMITED[r - TRACKED]) : 0;
+        float low = ROW_LOW[i] - offset, high = ROW_HIGH[i] - offset, middle = (low + high) / 2;
+        program->low[i] = fminf(low + room, middle), program->high[i] = fmaxf(high - room, middle);
+    }
+}
+
+static int charged(const Program *program, int row) {
+    int move = row - OUTPUT_ROWS;
+    return !(program->first_is_free && move >= 0 && move < 2 * MOVES && move % ATLEAST1(MOVES) < INPUTS);
+}
+
+static void admm(const Program *program, const float *matrix, const float *solution, const float *inverse, float *moves) {
+    float split[ATLEAST1(ROWS)] = {0}, dual[ATLEAST1(ROWS)], reach[ATLEAST1(ROWS)], start[ATLEAST1(MOVES)] = {0};
+    EACH(i, ROWS) reach[i] = charged(program, i) ? ROW_REACH[i] : 0;
+    EACH(j, MOVES) EACH(k, PRICED ? MOVES : 0) start[j] -= program->gradient[k] * inverse[k * MOVES + j];
     EACH(iteration, SOLVER_ITERATIONS) {
-        EACH(j, MOVES) moves[j] = program->start[j];
+        EACH(j, MOVES) moves[j] = start[j];
         EACH(i, ROWS) {
-            float beyond = split[i] - clamp(split[i], program->low[i], program->high[i]);
-            dual[i] = clamp(beyond, -program->reach[i], program->reach[i]);
-            EACH(j, MOVES) moves[j] = FMA(split[i] - 2 * dual[i], SOLUTION[i * MOVES + j], moves[j]);
+            dual[i] = clamp(split[i] - clamp(split[i], program->low[i], program->high[i]), -reach[i], reach[i]);
+            EACH(j, MOVES) moves[j] = FMA(split[i] - 2 * dual[i], solution[i * MOVES + j], moves[j]);
         }
-        EACH(j, MOVES) EACH(i, ROWS) dual[i] = FMA(moves[j], MATRIX[j * ROWS + i], dual[i]);
+        EACH(j, MOVES) EACH(i, ROWS) dual[i] = FMA(moves[j], matrix[j * ROWS + i], dual[i]);
         EACH(i, ROWS) split[i] += RELAXATION * (dual[i] - split[i]);
     }
     EACH(j, MOVES) moves[j] = isfinite(moves[j]) ? moves[j] : 0;
 }
+
+static void solve(const Program *program, float *moves) { admm(program, MATRIX, SOLUTION, INVERSE_HESSIAN, moves); }
+
+#include "nonlinear_mpc.c"
 
 /* Adds the moves of the actions that have no levels to a plan. */
 static void add_moves(const float *moves, float *plan) {
@@ -108,6 +133,7 @@ static void beam_search(const Program *program, const float *relaxed, Node *root
 /* The first reference plan holds the action now. It gets the two plans that the search lies between. */
 static void linear_mpc(Situation *now) {
     float *held = now->reference[0], *moved = now->reference[1], moves[ATLEAST1(MOVES)], action[ACTIONS];
+    float free_rows[ATLEAST1(OUTPUT_ROWS)];
     Program program;
     if (LEVELS) {
         decode(held, 1, action);
@@ -115,8 +141,9 @@ static void linear_mpc(Situation *now) {
         encode(action, held, 1);
     }
     EACH(i, SOLVER * HORIZON * INPUTS) moved[i] = held[i] = held[i % INPUTS];
-    pose(now, held, &program);
+    pose(now, held, &program, free_rows);
     solve(&program, moves);
+    if (LINEARISATIONS) relinearise(now, held, &program, free_rows, moves);
     if (BEAM) {
         float relaxed[ATLEAST1(BEAM * OUTPUT_ROWS)] = {0}, continuous[ATLEAST1(BEAM * OUTPUT_ROWS)] = {0};
         Node node;
