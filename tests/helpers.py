@@ -47,6 +47,12 @@ POINT = ["env=gym", "env.id=toys:Point-v0", *TINY]
 ACTIONS = "value.kind=action"
 
 
+def untuned(horizon=14, linearisations=0):
+    """Settings that leave a table nothing to tune, which saves most of its simulations."""
+    given = {"horizon": horizon, "linearisations": linearisations, "moves": 12}
+    return [*(f"planner.{key}={value}" for key, value in given.items()), "model.observer_speed=1"]
+
+
 def learn(env, folder, *overrides, **more):
     return rlloop.learn(env, [*TINY, f"hydra.run.dir={folder}", *overrides], **more)
 

@@ -1,6 +1,7 @@
 """Logs of the manual's oven, and loops around it."""
 
 import numpy as np
+from helpers import untuned
 
 import rlloop
 from experiments.oven import Oven
@@ -13,7 +14,7 @@ SPACES = (Oven.observation_space, Oven.action_space)
 def fit(rows, folder, *overrides):
     np.savetxt(f"{folder}.csv", rows, "%.2f", ",", header="time,PV,SP,OP", comments="")
     settings = [f"dataset={folder}.csv", "steps=0", "device=cpu", "offline.updates=250", f"hydra.run.dir={folder}"]
-    return rlloop.learn(None, [*ROLES, *ASKED, *settings, *overrides])
+    return rlloop.learn(None, [*ROLES, *ASKED, *settings, *untuned(), *overrides])
 
 
 def control(controller, targets, readings=None, upsets=None):

@@ -12,7 +12,7 @@ from helpers import ROOT, call
 from rlloop.config.composition import compose
 from rlloop.config.loader import CONFIG_DIR
 from rlloop.config.recipes import PLAIN
-from rlloop.config.schema import parse_config
+from rlloop.config.schema import PlannerConfig, parse_config
 from rlloop.support.keys import dotted
 
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
@@ -44,8 +44,7 @@ def test_the_reference_lists_every_key_with_its_default():
     listed = {key: yaml.safe_load(default) for key, default in rows if "," not in default or "[" in default}
     tree = compose(["env=gym"])[0]
     tree["planner"] = {
-        key: tree["planner"][key]
-        for key in ("horizon", "population", "iterations", "knots", "solver_iterations", "deadline_ms")
+        key: tree["planner"][key] for key in PlannerConfig.__annotations__.keys() - {"_target_", "others"}
     }
     plain = {key: PLAIN[key] if value == "auto" and key in PLAIN else value for key, value in dotted(tree).items()}
     assert listed == plain | {

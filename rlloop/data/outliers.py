@@ -229,7 +229,9 @@ def _refuse_wrapping(name: str, values: np.ndarray, jumps: np.ndarray, joined: n
     if not (across & (jumps != 0)).any() or min(len(np.unique(values[side])) for side in (upper, ~upper)) < 6:
         return
     ordinary = np.quantile(steps[~across], 0.99)
-    if np.median(high - low - steps[across]) < 2 * ordinary < (high - low) / 2:
+    gaps, before = high - low - steps[across], np.roll(steps, 1)[across] + np.median(steps)
+    # A wrap carries on at the speed that it had, and a fast loop's answer to a set-point starts from rest.
+    if np.median(gaps) < 2 * ordinary < (high - low) / 2 and np.median(gaps - 3 * before) <= 0:
         raise UserError(
             f"{name} jumps between {low:.4g} and {high:.4g}, as an angle that wraps does: give its period, as in "
             f"signals.periods={{{name}:360}}. If one end is a fault instead, exclude it with signals.ranges"

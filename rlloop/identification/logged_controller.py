@@ -10,7 +10,7 @@ from rlloop.data.tables import Log
 
 _LAGS, _LEADS = 4, 8
 _ANTICIPATED, _SIGNIFICANT = 0.05, 60.0  # the share of the moves' variance that leads explain; its chi-squared
-_SWITCHES, _ALIKE, _ALTERNATING = 20, 0.2, 0.85  # of a binary signal: the fewest, their spread, and the share
+_SWITCHES, _ALIKE, _ALTERNATING = 20, 0.3, 0.85  # of a binary signal: the fewest, their spread, and the share
 _REWEIGHTINGS, _ROWS = 25, 5000
 
 
@@ -76,12 +76,12 @@ def _least_deviations(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 
 def _binary_signal(steps: np.ndarray) -> np.ndarray | None:
-    """The two-level signal[N] whose changes stand out in steps[N], if there is one."""
-    switches = np.flatnonzero(np.abs(steps) > np.sort(np.abs(steps))[-_SWITCHES // 2] / 2)
-    if len(switches) < _SWITCHES:
-        return None
-    sizes, signs = np.abs(steps[switches]), np.sign(steps[switches])
-    size = np.median(sizes)
-    if np.quantile(np.abs(sizes / size - 1), 0.7) > _ALIKE or (signs[1:] != signs[:-1]).mean() < _ALTERNATING:
-        return None
-    return size / 2 * np.append(-signs[0], signs)[np.searchsorted(switches, np.arange(len(steps)), "right")]
+    """The two-level signal[N] whose changes stand out in steps[N], if there is one. Saturation adds other steps."""
+    sizes = np.abs(steps)
+    for size in np.sort(sizes)[::-1][_SWITCHES // 2 * 2 ** np.arange(int(np.log2(len(steps) / _SWITCHES)))]:
+        switches = np.flatnonzero(np.abs(sizes - size) < _ALIKE * size)
+        signs, others = np.sign(steps[switches]), (sizes > size / 2).sum() - len(switches)
+        if len(switches) >= max(_SWITCHES, 2 * others) and (signs[1:] != signs[:-1]).mean() >= _ALTERNATING:
+            places = np.searchsorted(switches, np.arange(len(steps)), "right")
+            return np.median(sizes[switches]) / 2 * np.append(-signs[0], signs)[places]
+    return None

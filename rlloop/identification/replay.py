@@ -24,6 +24,7 @@ from rlloop.problem.costs import Transition
 
 _ROWS, _STEPS, _LONGEST, _FEWEST = 3000, 120, 600, 10  # in all; of a stretch: its usual least, its most, its least
 _SETTLING, _BURN_IN = 40, 0.2  # rows that only the filter sees; the share of the rest that still shows the logged state
+_PULSE = 0.1  # of an action's deviation
 _DIVERGED = 100.0  # deviations from the log, at which a simulation stops growing
 
 
@@ -104,6 +105,7 @@ class Replay:
             [self._step(*pair)[0] for pair in zip(self.states, self._normalised, strict=False)]
         )
         self.predicted = self._model.output(self._expected).clone()  # [T,B,O]
+        self.burn_in = int(_BURN_IN * len(self.predicted))
         self.innovations = (self._model.nearest(readings[lead + 1 :], self.predicted) - self.predicted) * self._moving
         self._expected += torch.stack([self._error(*pair) for pair in zip(self.states, self._normalised, strict=False)])
 
@@ -143,6 +145,14 @@ class Replay:
 
         return self._run(policy)
 
+    @torch.no_grad()
+    def runs_away(self) -> bool:
+        """Whether, with the loop open, one slightly different action leads any stretch far from the log."""
+        own, outputs = self.stretches, self._agent.problem.signals.outputs
+        pulse, logged = _PULSE * own.actions.std((0, 1)), self.states[..., outputs]
+        opened = self._run(lambda row, *_: own.actions[row] + pulse * (row == own.lead)).obs[..., outputs]
+        return bool(((opened - logged).abs() > logged.std((0, 1))).any())
+
     def _run(self, policy: Policy) -> Outcome:
         own, model, agent = self.stretches, self._model, self._agent
         most = _DIVERGED * model.inputs.std.where(model.inputs.std > 0, 1.0)
@@ -155,12 +165,12 @@ class Replay:
             apart = (after + self._error(states[-1], normalised) - expected).nan_to_num(torch.inf).clamp(-most, most)
             states.append(self.states[t + 1] + apart)
             paid.append(reward)
-        obs, applied, first = model.output(torch.stack(states)), torch.stack(actions), int(_BURN_IN * len(paid))
+        obs, applied = model.output(torch.stack(states)), torch.stack(actions)
         step, none = Transition(obs[:-1], applied[1:], obs[1:], applied[:-1]), 0 * self._moving
         costs = -agent.problem.reward(step, torch.stack(paid))
         excess = [term.excess(step, none, none + 1).amax(-1) for term in agent.problem.on_states]
         violated = (torch.stack([torch.zeros_like(costs), *excess]).amax(0) > 0).float()
-        return Outcome(obs, applied[1:], *(x[first:].mean(0) * own.weights for x in (costs, violated)))
+        return Outcome(obs, applied[1:], *(x[self.burn_in :].mean(0) * own.weights for x in (costs, violated)))
 
     def _step(self, z: Tensor, normalised: Tensor) -> tuple[Tensor, Tensor]:
         """The members' mean next state[B,Z] and reward[B]."""

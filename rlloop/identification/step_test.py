@@ -8,7 +8,7 @@ from rlloop.data.tables import Log
 _DAY, _ROWS, _HOLDS = 86_400, 3000, 150  # seconds; the rows and the holds that a test should have
 _SHORTEST, _SLOWEST = 3, 200  # samples of a hold
 _LEAST, _MOST = 0.03, 0.05  # of an action's range
-_PEAK = 2.0  # an output's largest answer to a switch, over what the log's ratio of output to action gives
+_PEAK = 2.5  # an output's largest answer to a switch, over what the log's ratio of output to action gives
 
 
 def time_scale(log: Log) -> int:
@@ -57,7 +57,7 @@ def _sizes(log: Log, limits: np.ndarray, spans: np.ndarray, lag: int) -> np.ndar
     sizes = log.actions.std(0).clip(_LEAST * spans, _MOST * spans)
     lag = max(min(lag // 4, int(np.median(log.ages))), 1)
     reach = _PEAK * _moved(log, outputs, lag) * np.linalg.norm(sizes / (_moved(log, log.actions, lag) + 1e-30))
-    low, middle, high = np.quantile(outputs, [0.01, 0.5, 0.99], axis=0)
+    low, middle, high = np.quantile(outputs, [0.001, 0.5, 0.999], axis=0)
     room = np.minimum(low - limits[0], limits[1] - high)
     # An output that already touches its limit may move a little further.
     room = np.maximum(room, 0.25 * np.maximum(np.minimum(middle - limits[0], limits[1] - middle), outputs.std(0)))

@@ -67,7 +67,8 @@ class Approval:
             said.append(
                 "It should be past a limit {predicted:.1%} of the time. The logged one: {logged:.1%}.".format(**shares)
             )
-        yield f'<div class="verdict {facts["verdict"]}"><p><strong>{facts["verdict"].title()}</strong></p>{_text(*said)}</div>'
+        verdict = facts["verdict"]
+        yield f'<div class="verdict {verdict}"><p><strong>{verdict.title()}</strong></p>{_text(*said)}</div>'
 
     def _step_test(self) -> Iterator[str]:
         if self.offsets is None:

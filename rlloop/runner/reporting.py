@@ -13,6 +13,7 @@ from rlloop.build.parts import Parts
 from rlloop.envs.actions import BoxActions
 from rlloop.identification.learner import NominalLearner
 from rlloop.models.nominal import step_responses
+from rlloop.models.ranges import LARGEST
 from rlloop.results.approval import Approval, Loop
 from rlloop.results.fit import Fit
 from rlloop.run.files import write_text
@@ -29,14 +30,14 @@ def fit_of(parts: Parts, learner: NominalLearner, facts: dict[str, Any]) -> Fit:
     held_out = {name: x[:, :outputs].cpu().numpy() for name, x in learner.held_out().items()}
     responses = _responses(parts, model.arx.linear(), _LONGEST)
     moving = (np.abs(responses - responses[-1]) > _SETTLED * np.abs(responses).max(0)).any((1, 2)).nonzero()[0]
-    settles, least = len(moving) and moving[-1] < _LONGEST / 1.5, 3 * config.planner.horizon
+    settles = len(moving) and moving[-1] < _LONGEST / 1.5 and np.abs(responses).max() < LARGEST / 2
     if not isinstance(actions, BoxActions):
         names = [f"{name}, choice {i}" for name, count in zip(names, actions.groups, strict=True) for i in range(count)]
     facts = facts | {"method": config.model.method, "history": model.history, "horizon": config.planner.horizon}
     facts["trust"] = float(model.trust)
     if model.physics:
         facts["physics"] = {name: model.physics.module.get_parameter(name).tolist() for name in model.physics.fitted}
-    steps = max(int(1.2 * moving[-1]) if settles else least, 10)
+    steps = max(int(1.2 * moving[-1]) if settles else 2 * config.planner.horizon, 10)
     return Fit(facts, held_out, responses[:steps], config.signals.observed[:outputs], names)
 
 
@@ -64,7 +65,7 @@ def _responses(parts: Parts, coefficients: Tensor, steps: int) -> np.ndarray:
     responses = step_responses(coefficients, parts.model.arx.layout, steps)[..., : len(parts.config.signals.outputs)]
     if isinstance(parts.actions, BoxActions):
         responses = responses / parts.actions.half[:, None]
-    return responses.nan_to_num(0, 0, 0).clamp(-1e30, 1e30).cpu().numpy()
+    return responses.nan_to_num(LARGEST).clamp(-LARGEST, LARGEST).cpu().numpy()
 
 
 def _loops(parts: Parts, appraisal: Appraisal) -> tuple[list[Loop], list[str]]:

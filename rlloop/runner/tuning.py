@@ -13,9 +13,9 @@ from rlloop.identification.arx import LOOKAHEAD
 from rlloop.identification.replay import Outcome, Replay
 
 TUNED = ("planner.setpoint_rate", "planner.linearisations", "planner.horizon", "planner.moves", "model.observer_speed")
-_GAIN = 0.005  # the least share of the cost that a change must save, beside one standard error
+_GAIN, _SURE = 0.008, 1.5  # the least that a change must save: a share of the cost, and standard errors
 _VIOLATION = 20.0  # what a step past a limit counts as, in usual steps' costs
-_MOST = 0.7  # the share of the largest excursion over which a speed is measured
+_CLIFF = 0.25  # a share of the cost whose loss shows a setting to be near the edge of what works
 _FASTEST, _WORSE = 0.05, 1.5  # the share of the steps that are fast, and how much larger their errors may be
 
 
@@ -31,6 +31,7 @@ class Tuner:
         knots = parts.agent.search.knots
         self._solves, self._scale = bool(knots and knots.solver), float(logged.costs.abs().sum())
         self._logged, self._best = self._scores(logged), torch.zeros(0)
+        self._tried: dict[tuple[str, Any], Tensor] = {}
         self._kept = logged.violations == 0  # a speed that led past a limit is no example
 
     def run(self, keys: Collection[str]) -> dict[str, Any]:
@@ -40,7 +41,8 @@ class Tuner:
         for key, ladders in self._options():
             if key in keys:
                 self._best = self._best if len(self._best) else self._try({})
-                any(self._climb(key, ladder) for ladder in ladders)
+                if not any(self._climb(key, ladder) for ladder in ladders):
+                    self._back_off(key, ladders)
         return self.settings
 
     def _options(self) -> Iterator[tuple[str, list[Sequence]]]:
@@ -59,14 +61,20 @@ class Tuner:
     def _climb(self, key: str, ladder: Sequence) -> bool:
         """Goes on while it gains, or while it stands still behind the logged controller. True if it has gained."""
         for value in ladder:
-            scores = self._try({key: value})
+            scores = self._tried[key, value] = self._try({key: value})
             gains = self._best - scores
-            needed = max(_GAIN * self._scale, float(gains.std() * len(gains) ** 0.5))
+            needed = max(_GAIN * self._scale, _SURE * float(gains.std() * len(gains) ** 0.5))
             if gains.sum() > needed:
                 self.settings[key], self._best = value, scores
             elif gains.sum() < -needed or self._best.sum() < self._logged.sum():
                 break
         return key in self.settings
+
+    def _back_off(self, key: str, ladders: list[Sequence]) -> None:
+        """Where the next value on one side fails and the other does as well, the latter leaves room for error."""
+        nearest = sorted((float(self._tried[key, one[0]].sum() - self._best.sum()), one[0]) for one in ladders if one)
+        if len(nearest) == 2 and nearest[0][0] < 2 * _GAIN * self._scale and nearest[1][0] > _CLIFF * self._scale:
+            self.settings[key], self._best = nearest[0][1], self._tried[key, nearest[0][1]]
 
     def _try(self, more: dict[str, Any]) -> Tensor:
         """A solver's plan is near enough to the search's to compare settings by, and far quicker."""
@@ -78,20 +86,20 @@ class Tuner:
         return (outcome.costs + _VIOLATION * self._scale * outcome.violations).double()
 
     def _rates(self) -> list[list[float]] | None:
-        """How fast the log's large falls and rises are. No simulation vouches for more, unless the plant is linear."""
+        """How fast the log's large falls and rises are, if a wrong model could let the plant run away at more."""
         model, replay, config = self._parts.model, self._replay, self._parts.config
         assert model is not None
         if not config.tracks or config.signals.periods:
             return None
-        count = len(config.signals.setpoints)
-        kept = self._kept if self._kept.any() else ~self._kept
-        changes = (replay.predicted - model.output(replay.states[:-1]))[:, kept, :count].flatten(0, 1)
-        squares = replay.innovations[:, kept, :count].flatten(0, 1).square()
-        fast = squares.where(changes.abs() >= changes.abs().quantile(1 - _FASTEST, dim=0), torch.nan)
-        if model.is_linear() and not (fast.nanmean(0) > _WORSE**2 * squares.nanmean(0)).any():
+        count, kept = len(config.signals.setpoints), self._kept if self._kept.any() else ~self._kept
+        changes = (replay.predicted - model.output(replay.states[:-1]))[..., :count].flatten(0, 1).abs()
+        squares = replay.innovations[..., :count].flatten(0, 1).square()
+        fast = squares.where(changes >= changes.quantile(1 - _FASTEST, dim=0), torch.nan)
+        linear = model.is_linear() and not (fast.nanmean(0) > _WORSE**2 * squares.nanmean(0)).any()
+        if linear or not replay.runs_away():
             return None
-        outputs = replay.states[:, kept, :count]
+        outputs = replay.states[replay.burn_in :, kept, :count]
         moves = (outputs[lag:] - outputs[:-lag] for lag in range(1, len(outputs)))
         furthest = torch.stack([torch.stack([-move, move], 3).amax((0, 1)).abs() for move in moves])  # [lags,T,2]
-        lags = (furthest >= _MOST * furthest.amax(0)).int().argmax(0)
+        lags = (furthest.square() / torch.arange(1, len(outputs))[:, None, None]).argmax(0)  # where they level off
         return [[float(f"{rate:.3g}") for rate in pair] for pair in furthest.gather(0, lags[None])[0] / (1 + lags)]

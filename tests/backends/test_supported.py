@@ -64,7 +64,7 @@ def test_a_changed_loss(module, name, metric, monkeypatch, tmp_path):
 @pytest.mark.parametrize("seed", range(4))
 def test_the_solvers_kernel_and_a_rollout_with_a_preview_equal_the_reference(seed):
     torch.manual_seed(seed)
-    matrix, low = torch.randn(5, 30), torch.randn(3, 30)
+    matrix, low = torch.randn(3 if seed % 2 else 1, 5, 30), torch.randn(3, 30)
     given = (matrix, torch.linalg.pinv(matrix), torch.randn(3, 5), low, low + torch.rand(3, 30), torch.rand(3, 30), 20)
     torch.testing.assert_close(Fused(True).solver()(*given), linear_mpc.iterate(*given), atol=1e-4, rtol=1e-4)
     roles = ["signals.setpoints=[1]", "signals.disturbances=[2]", "model.history=3"]
@@ -72,3 +72,5 @@ def test_the_solvers_kernel_and_a_rollout_with_a_preview_equal_the_reference(see
     preview = torch.randn(2, 3 + seed, 3).where(torch.rand(2, 3 + seed, 3) < 0.6, np.nan)
     inputs = (torch.randn(2, both[0].model.state_size), torch.randn(2, 40, 5, 2), None, False, preview)
     torch.testing.assert_close(*(parts.agent.imagination.rollout(*inputs) for parts in both), rtol=2e-4, atol=2e-4)
+    fused, plain = (parts.agent.imagination.output_rollout(*inputs) for parts in both)
+    torch.testing.assert_close(fused, plain._replace(states=plain.states[..., :3]), rtol=2e-4, atol=2e-4)

@@ -6,6 +6,7 @@ from ovens import control, fit
 
 from experiments.oven import Oven, under_pi
 from rlloop import UserError
+from rlloop.data import outliers
 from rlloop.data.signals import Signals
 from rlloop.data.tables import Table
 from rlloop.identification.excitation import shortcoming
@@ -103,3 +104,12 @@ def test_a_multisine_in_open_loop_is_no_feedback_and_an_overflow_is_no_frozen_se
     reading = np.minimum(level + rng.normal(0, 0.02, 900), np.quantile(level, 0.9))
     log = read(np.c_[10 * time, reading, np.full(900, 50), valve])
     assert not log.left_out and shortcoming(log, SIGNALS, 1) is None
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_loop_that_crosses_its_range_in_a_step_does_not_wrap(seed):
+    rng, flow, rows = np.random.default_rng(seed), 50.0, []
+    for target in np.repeat(rng.uniform(20, 80, 100), 30):
+        rows.append([flow + rng.normal(), target, target + rng.normal()])
+        flow += 0.75 * (rows[-1][2] - flow)
+    assert not outliers.screen(np.array(rows), np.ones(len(rows) - 1, bool), SIGNALS).any()

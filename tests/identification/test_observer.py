@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import call, refusal
+from helpers import call, refusal, untuned
 from test_deploy import in_c
 
 import rlloop
@@ -31,6 +31,7 @@ def run_of(tmp_path_factory):
         root = tmp_path_factory.mktemp(name)
         write_log(PLANTS[name], root / "log.csv", 3)
         settings = [f"dataset={root}/log.csv", "steps=0", f"hydra.run.dir={root}/run", *PLANTS[name].settings()]
+        settings += {"LongPipe": untuned(82), "Neutraliser": untuned(13, 1)}.get(name, untuned())
         return rlloop.learn(None, settings + ["signals.max_missing=12"] * (name == "Lab")).run_dir
 
     return fitted
@@ -64,7 +65,7 @@ def test_an_output_that_is_seldom_measured_is_controlled(name, run_of):
 
 
 def test_a_titration_curve_gets_a_hidden_layer(run_of):
-    assert compare("Neutraliser", run_of("Neutraliser"), 2.5)["hidden_units"] > 0  # a linear model costs about 10
+    assert compare("Neutraliser", run_of("Neutraliser"), 1.0)["hidden_units"] > 0  # a linear model costs about 10
     check_backends("Neutraliser", run_of("Neutraliser"))
 
 
@@ -124,9 +125,9 @@ def test_a_slow_output_names_what_it_does_not_work_with(setting, named):
     assert "as PV is" in message and named in message
 
 
-def test_a_loop_refits_the_model_and_a_restart_keeps_it():
-    write_log(Heater(rows=400), "log.csv")
-    plant, settings = Heater(gain=1.5, length=10**6), ["dataset=log.csv", "hydra.run.dir=run", *Heater().settings()]
+def test_a_loop_says_when_the_plant_has_changed_and_follows_it_and_a_restart_keeps_that():
+    write_log(Heater(rows=1000), "log.csv")
+    plant, settings = Heater(length=10**6), ["dataset=log.csv", "hydra.run.dir=run", *Heater().settings(), *untuned()]
 
     def gain(agent):
         ends = (
@@ -135,19 +136,21 @@ def test_a_loop_refits_the_model_and_a_restart_keeps_it():
         return -(next(ends) - next(ends)) / 10
 
     with rlloop.online(plant.observation_space, plant.action_space, settings) as agent:
-        before, obs = gain(agent), plant.reset(seed=0)[0]
-        for _ in range(450):
-            action = agent.act(obs, plant.u)
-            agent.record(obs, action, None, obs := plant.step(action)[0])
+        before, obs, alarms = gain(agent), plant.reset(seed=0)[0], []
+        for step in range(400):
+            plant.gain, why = 1.6 if step >= 70 else 1, agent.decide(obs, plant.u)
+            agent.record(obs, why.action, None, obs := plant.step(why.action)[0])
             agent.update()
-        after = gain(agent)
-    assert before == pytest.approx(1, abs=0.1) and after > 1.15
+            alarms.append(why.mismatched)
+        after, errors = gain(agent), agent._parts.model.errors[9, 0]
+    assert not any(alarms[:70]) and ("PV",) in alarms[70:130] and not any(alarms[-50:])
+    assert before == pytest.approx(1, abs=0.1) and after == pytest.approx(1.6, abs=0.2) and errors < 1
     with rlloop.online(plant.observation_space, plant.action_space, settings) as agent:
         assert gain(agent) == pytest.approx(after, abs=1e-3)
 
 
 def test_a_run_that_stopped_before_its_first_save_is_identified_again():
-    write_log(Heater(rows=300), "log.csv")
+    write_log(Heater(rows=160, hold=40), "log.csv")
     first = rlloop.learn(None, ["dataset=log.csv", "steps=0", "hydra.run.dir=run", *Heater().settings()])
     Path("run").rename("whole")
     Path("run").mkdir()
@@ -162,5 +165,5 @@ def test_a_run_that_stopped_before_its_first_save_is_identified_again():
 @pytest.mark.parametrize("seed", range(3))
 def test_a_short_log_gives_a_stable_filter_and_margins_near_its_noise(seed):
     write_log(Heater(rows=160, hold=40), "log.csv", seed)
-    controller = rlloop.learn(None, ["dataset=log.csv", "steps=0", f"seed={seed}", *Heater().settings()])
+    controller = rlloop.learn(None, ["dataset=log.csv", "steps=0", f"seed={seed}", *Heater().settings(), *untuned()])
     assert controller._parts.model.errors[0, 0] < 0.5

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import POINT, call, refusal, training_state
+from helpers import POINT, call, refusal, training_state, untuned
 from torch import nn
 
 import rlloop
@@ -85,7 +85,7 @@ def test_the_parameters_come_out_and_the_forecast_holds_far_from_the_log(seed, c
 @pytest.mark.parametrize(("name", "kind"), [("Tank", "c"), ("Varied", "c"), ("Tank", "onnx")])
 def test_it_controls_and_exports(name, kind, capsys):
     write_log(0)
-    settings = ["signals.setpoints=[sp]", f"model.physics=test_physics.{name}", "move_cost=0.2", "planner.horizon=6"]
+    settings = ["signals.setpoints=[sp]", f"model.physics=test_physics.{name}", "move_cost=0.2", *untuned(6)]
     controller, level = rlloop.learn(None, [*SETTINGS, *settings]), 2.0
     for _ in range(40):
         level = stepped(level, controller.act([level, 6])[0])
@@ -100,13 +100,15 @@ def test_it_controls_and_exports(name, kind, capsys):
         "planner.iterations=1",
         "planner.horizon=3",
         "planner.solver_iterations=5",
+        "planner.moves=2",
+        "planner.linearisations=1",
     )
     assert "of 20 decisions agree" in capsys.readouterr().out
 
 
 def test_c_names_an_operation_that_it_cannot_hold():
     write_log(0)
-    rlloop.learn(None, [*SETTINGS, "signals.setpoints=[sp]", "model.physics=test_physics.Special"])
+    rlloop.learn(None, [*SETTINGS, "signals.setpoints=[sp]", "model.physics=test_physics.Special", *untuned(6)])
     assert "lgamma" in refusal("run=run", "out=out", "format=c", module=deploy)
 
 

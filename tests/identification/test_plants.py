@@ -9,7 +9,7 @@ import pytest
 import torch
 import toys
 from gymnasium import spaces
-from helpers import ACTIONS, POINT, TINY, call, learn, refusal, stored, training_state
+from helpers import ACTIONS, POINT, TINY, call, learn, refusal, stored, training_state, untuned
 
 import rlloop
 from rlloop import ReplayBuffer, train
@@ -55,6 +55,7 @@ def run(tmp_path_factory):
         "env.action_low=-1",
         "env.action_high=1",
         "move_cost=0.5",
+        *untuned(),
     ]
     return rlloop.learn(None, [*COLUMNS, *settings, f"dataset={root}/log.csv", f"hydra.run.dir={root}/run"]).run_dir
 
@@ -123,7 +124,7 @@ def test_a_move_is_never_over_its_limit(run, planner):
 
 
 def test_a_log_with_no_reward_is_a_model_only_and_resumes_without_its_file():
-    write_log("log.csv", 300)
+    write_log("log.csv", 90)
     call(train, *COLUMNS, "dataset=[log.csv]", "hydra.run.dir=run")
     before = training_state("run"), Path("run/fit.json").read_text()
     Path("log.csv").unlink()

@@ -8,11 +8,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import POINT, TINY, call, learn, refusal, stored, training_state
+from helpers import POINT, TINY, call, learn, refusal, stored, training_state, untuned
 from test_deploy import in_c, in_onnx
 
 import rlloop
-from experiments.process import SUITE, Batch, operate, write_log
+from experiments.process import SUITE, Batch, HeatPump, operate, write_log
 from rlloop import train
 from rlloop.deploy import __main__ as deploy
 
@@ -26,7 +26,9 @@ def run_of(tmp_path_factory):
         root = tmp_path_factory.mktemp(name)
         write_log(SUITE[name], root / "log.csv", 3)
         settings = [f"dataset={root}/log.csv", "steps=0", "offline.updates=250", f"hydra.run.dir={root}/run", *more]
-        return rlloop.learn(None, [*settings, *SUITE[name].settings()]).run_dir
+        return rlloop.learn(
+            None, [*settings, *SUITE[name].settings(), *untuned(26 if name == "Building" else 13)]
+        ).run_dir
 
     return fitted
 
@@ -60,10 +62,10 @@ def test_the_defaults_follow_from_the_log(run_of):
 
 
 def test_an_explicit_null_keeps_a_switch_continuous():
-    write_log(SUITE["HeatPump"], "log.csv")
+    write_log(HeatPump(rows=600), "log.csv")
     settings = [one for one in SUITE["HeatPump"].settings() if "dwell" not in one]
     controller = rlloop.learn(
-        None, ["dataset=log.csv", "steps=0", "offline.updates=250", "env.action_levels=[null]", *settings]
+        None, ["dataset=log.csv", "steps=0", "offline.updates=250", "env.action_levels=[null]", *settings, *untuned()]
     )
     assert 0.1 < controller.act([20, 20], [0.45])[0] < 0.9
 
@@ -155,7 +157,7 @@ class Announced(gym.Wrapper):
 def test_an_envs_preview_is_used_in_training_and_evaluation_and_resumes_exactly():
     write_log(Batch(), "log.csv")
     settings = [one for one in Batch().settings() if "env.action" not in one]
-    settings += ["dataset=log.csv", "offline.updates=250", "eval.episodes=1"]
+    settings += ["dataset=log.csv", "offline.updates=250", "eval.episodes=1", *untuned()]
     returns = {}
     for name, make, steps in (("blind", Batch, 50), ("whole", None, 50), ("parts", None, 23), ("parts", None, 50)):
         make = make or (lambda: Announced(Batch()))
