@@ -8,7 +8,6 @@ with nothing, and `warmed` with the limit and its PI.
 
 import argparse
 import json
-import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -19,7 +18,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 import rlloop
-from experiments.common import HERE, in_fresh_process, peak_mb, save, scratch, shown
+from experiments.common import in_fresh_process, peak_mb, save, scratch, shown
 from experiments.envs import Watched
 from experiments.heater import LIMIT, PI, Heater
 from experiments.rooms import MOVE_COST, Rooms, TwoPIs
@@ -112,7 +111,6 @@ def heater(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
     }
     settings = f"dataset={log} signals.time=timestamp {BOUNDS} {HEATER} move_cost=0.1 limits.high=[{LIMIT}]"
     yield from trained(settings, Heater, root, upset=True)
-    shutil.copy(root / "0/fit.png", HERE.parent / "docs/images/heater_fit.png")
 
 
 def online(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:

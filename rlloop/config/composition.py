@@ -20,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 from rlloop.config.loader import Loader
 from rlloop.config.overrides import added, key_of, prepare
 from rlloop.config.recipes import left_open
+from rlloop.config.schema import PlannerConfig
 from rlloop.planners._names import NAMES
 from rlloop.run.folder import saved_config
 from rlloop.support.errors import UserError
@@ -29,14 +30,7 @@ from rlloop.support.parsing import unknown_key
 
 Tree = dict[str, Any]
 
-_KEPT = (
-    "horizon",
-    "population",
-    "iterations",
-    "knots",
-    "solver_iterations",
-    "deadline_ms",
-)  # when the planner is swapped
+_KEPT = PlannerConfig.__annotations__.keys() - {"_target_", "others"}  # when the planner is swapped
 _COMPOSING = threading.RLock()
 
 

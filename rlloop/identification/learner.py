@@ -10,7 +10,7 @@ from rlloop.agent.imagination import Imagination
 from rlloop.identification import arx, grey_box
 from rlloop.models.ensemble import CALIBRATED, Ensemble
 from rlloop.models.intervals import extrapolated
-from rlloop.models.nominal import ARX
+from rlloop.models.nominal import ARX, step_responses
 from rlloop.protocols import Metrics, Sampler
 from rlloop.training.dynamics import DynamicsLearner
 
@@ -23,6 +23,7 @@ _SETTLED = 5  # rows for each weight, below which a fit is too wild for its erro
 _MARGIN = 0.1  # full trust must take this share off the linear model's error, and half trust half as much
 _CHANCE = 0.5  # and this much more, over the root of the count of separate forecasts
 _GROWTH = 1.1  # of the rows, between two fits of the physics
+_STEPS, _WILD = 200, 3.0  # of a drawn step response; its distance from the fitted one, over the median distance
 _GUESSED = 0.01  # the weight of a row whose past is partly made up
 
 
@@ -107,7 +108,22 @@ class NominalLearner(DynamicsLearner):
         return super().score(source) | {"model/trust": _TRUSTS[choice]}
 
     def plausible(self, count: int, rng: Generator) -> ARX:
-        """The linear model with `count` sets of coefficients, [D,*,O], that its rows support about as well."""
+        """The linear or NARX model on the CPU, with `count` sets of weights[D,*,O] that fit about as well.
+
+        The posterior is taken to be Gaussian. That fails where a pole nearly cancels a zero, so wild draws go.
+        """
+        varied, layout = self._draw(2 * count + 1, rng), self._arx.layout
+        vars(varied).update({name: x.cpu() for name, x in vars(varied).items() if isinstance(x, Tensor)})
+        drawn, fitted = (
+            step_responses(one.linear().cpu(), layout, layout.history + _STEPS) for one in (varied, self._arx)
+        )
+        units = self._model.output(self._model.inputs.inverse).cpu()
+        apart = ((drawn - fitted[:, None]) * units).abs().nan_to_num(torch.inf).amax((0, 2, 3))
+        kept = (apart <= _WILD * apart.median()).nonzero()[:count, 0]
+        vars(varied).update({name: x[kept] for name, x in vars(varied).items() if getattr(x, "ndim", 0) == 3})
+        return varied
+
+    def _draw(self, count: int, rng: Generator) -> ARX:
         varied, errors = copy.copy(self._arx), arx.coefficient_errors(self._sums.cpu(), self._arx.layout, count, rng)
         varied.coefficients = (
             varied.coefficients + errors.to(varied.centre) * self._model.errors[0] * self._stack.moving

@@ -45,7 +45,7 @@ class PredictorLearner(NominalLearner):
         self._identified, self._known = Identified.of(state["identified"]), state["known"]
         self._posterior = Posterior(**state["posterior"]) if state.get("posterior") else None
 
-    def plausible(self, count: int, rng: Generator) -> ARX:
+    def _draw(self, count: int, rng: Generator) -> ARX:
         assert isinstance(self._arx, NARX) and self._posterior is not None
         return self._identified.variants(self._arx, self._posterior.draw(self._identified.predictor, count, rng))
 

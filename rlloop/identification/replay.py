@@ -85,21 +85,22 @@ def _paired(roles: Roles) -> bool:
 
 class Replay:
     @torch.no_grad()
-    def __init__(self, agent: Agent, stretches: Stretches, plants: ARX) -> None:
+    def __init__(self, agent: Agent, stretches: Stretches, plants: ARX | None) -> None:
         """The agent, which is on the CPU, brings the model, the filter and the problem.
 
-        `plants` is its linear or NARX model with a set of weights for each stretch.
+        `plants` is its linear or NARX model with a set of weights for each stretch. With none, all have the model.
         """
         assert isinstance(agent.model, Ensemble) and agent.model.observer is not None
         self.stretches, self._agent, self._model, self._plants = stretches, agent, agent.model, plants
         self._arx, self._moving = agent.model.observer.arx, agent.model.observer.stack.moving
         (readings, actions), lead = stretches[:2], stretches.lead
-        last, states = agent.start(readings.shape[1]), list[Tensor]()
+        last, states, carries = agent.start(readings.shape[1]), list[Tensor](), list[Tensor]()
         for row, reading in enumerate(readings.numpy()):
             last = last._replace(action=actions[max(row - 1, 0)].numpy())
-            self._carry = last.carry if row <= lead else self._carry  # type: ignore[has-type]
             carry, z, _ = agent.observe(Situation(reading, np.full(len(reading), row == 0), last))
             last, states = last._replace(carry=carry), [*states, z]
+            carries += [carry] * (row < lead)
+        self._carry = carries[-1]
         self.states, self._normalised = torch.stack(states[lead:]), agent.actions.encode(actions[lead:-1])
         self._expected = torch.stack(
             [self._step(*pair)[0] for pair in zip(self.states, self._normalised, strict=False)]
@@ -179,5 +180,7 @@ class Replay:
 
     def _error(self, z: Tensor, normalised: Tensor) -> Tensor:
         """-> what each stretch's own plant adds to the model's next state, [B,Z]."""
+        if self._plants is None:
+            return torch.zeros_like(z)
         error = self._plants(z[:, None], normalised[:, None])[:, 0] - self._arx(z, normalised)
         return pad(error, (0, z.shape[1] - error.shape[1]))

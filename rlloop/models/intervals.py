@@ -11,7 +11,7 @@ from rlloop.protocols import Trajectories
 
 AHEAD, COVERAGE = 20, 0.9  # the steps that are calibrated, and the share of outcomes that an interval should hold
 STARTLING = 3.0  # in intervals' widths: larger errors count as this, so that one spike is no lasting surprise
-_HELD_OUT = 0.2  # of the rows, about
+HELD_OUT = 0.2  # of a table's rows, by default
 GAUSSIAN = 1.645  # deviations that hold that share
 
 
@@ -59,7 +59,7 @@ class Intervals:
         if not isinstance(self._model.arx, NARX):
             return self.errors(horizon)
         ahead = torch.arange(1, horizon + 1, device=self.widths.device)[:, None]
-        separate = (_HELD_OUT * self._model.inputs.count[0] / ahead).clamp_min(1).float()
+        separate = (HELD_OUT * self._model.inputs.count[0] / ahead).clamp_min(1).float()
         return self.errors(horizon + 1)[1:] * (1 + separate.rsqrt())
 
     def forecast(self, paths: Trajectories) -> Forecast:

@@ -13,7 +13,6 @@ from rlloop.envs.actions import BoxActions
 from rlloop.identification import step_test
 from rlloop.identification.learner import NominalLearner
 from rlloop.identification.replay import Outcome, Replay, Stretches, stretches_of
-from rlloop.models.nominal import ARX
 from rlloop.problem.constraints import Bounds
 from rlloop.runner.tuning import TUNED, Tuner, changed
 from rlloop.support.seeding import derive_seed
@@ -83,17 +82,14 @@ def appraise(parts: Parts, learner: NominalLearner, pending: Pending, informativ
         return Appraisal({})
     parts = rebuilt(parts, changed(config, {"device": "cpu", "planner.deadline_ms": None}))
     stretches = Stretches(*pending.stretches)
-    replay = Replay(parts.agent, stretches, _on_cpu(learner.plausible(len(stretches.rows), rng)))
+    replay = Replay(
+        parts.agent, stretches, None if config.model.physics else learner.plausible(len(stretches.rows), rng)
+    )
     logged = replay.logged()
     settings = Tuner(parts, replay, logged).run(pending.keys)
     simulated = replay.under(rebuilt(parts, changed(parts.config, settings)).agent)
     ratio = None if parts.agent.problem.learned_reward else _ratio(simulated.costs, logged.costs, rng)
     return Appraisal(settings, Comparison(stretches, logged, simulated, ratio))
-
-
-def _on_cpu(model: ARX) -> ARX:
-    vars(model).update({name: x.cpu() for name, x in vars(model).items() if isinstance(x, Tensor)})
-    return model
 
 
 def _ratio(costs: Tensor, logged: Tensor, rng: Generator) -> list[float] | None:

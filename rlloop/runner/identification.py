@@ -19,12 +19,12 @@ from rlloop.identification.predictor import Record
 from rlloop.identification.step_figures import step_figures
 from rlloop.models.ensemble import CALIBRATED
 from rlloop.models.history import MAX_STATE, Layout
+from rlloop.models.intervals import HELD_OUT
 from rlloop.support.seeding import derive_seed
 
 DEAD_TIME = 200  # the most, in samples
 _OUTPUTS, _PAIRS = 6, 36  # the most
 _READINGS, _SEGMENT = 100, 40  # the fewest: of each output, and the rows of a usual segment
-_HELD_OUT = 0.2  # where `offline.holdout` leaves too little to choose by
 
 
 class Identification(NamedTuple):
@@ -63,7 +63,7 @@ def identify(config: Config, log: Log, normalised: Tensor, layout: Layout, half:
     record = Record(table[:, :size], table[:, size:], torch.tensor(log.read), torch.tensor(log.ages))
     rng = torch.Generator().manual_seed(derive_seed(config.seed, "identification"))
     lengths = np.diff(np.flatnonzero(log.ages == 0), append=len(log.ages)).tolist()
-    held = held_out(lengths, _HELD_OUT if "offline.holdout" in config.auto else max(config.offline.holdout, 0.1), rng)
+    held = held_out(lengths, HELD_OUT if "offline.holdout" in config.auto else max(config.offline.holdout, 0.1), rng)
 
     criterion, longest = stages.one_step(record), MAX_STATE // (layout.observed + layout.action_size) - 12
     linear = best_linear(record, criterion, min(DEAD_TIME, max(longest, 0)))

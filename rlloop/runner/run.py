@@ -30,15 +30,13 @@ from rlloop.run import checkpoint, folder
 from rlloop.run.formats import NEWER
 from rlloop.run.logs import Logs
 from rlloop.runner import verdict
-from rlloop.runner.appraisal import Pending, appraise, prepare
 from rlloop.runner.identification import Identification
+from rlloop.runner.log_review import LogReview
 from rlloop.runner.memory import awaits_rows, enough_rows, select_history
 from rlloop.runner.provenance import Provenance
-from rlloop.runner.reporting import fit_of, report_verdict
 from rlloop.runner.summary import summarise
 from rlloop.runner.table import FOUND, identify
 from rlloop.runner.task import Task
-from rlloop.runner.tuning import changed
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
 from rlloop.support.state import nest
@@ -65,10 +63,7 @@ class Run:
         self.path, self.task, self._provenance, training = path, task, provenance, saved["training"] if saved else {}
         self._sizes, opening = Sizes.of(task.observation_space, task.action_space), Progress()
         self._found: dict[str, Any] = training.get("found", {})
-        self._counts: dict[str, Any] = training.get("table", {})
-        self._reason: str | None = training.get("reason")  # why its log cannot give a controller
-        self._logged: int = training.get("logged", 0)  # the rows that the log gave
-        self._pending: Pending | None = training.get("pending") and Pending(*training["pending"])
+        self._log_review = LogReview(training)
         self._written: Config | None = None
         self._identification: Identification | None = None  # of a new run's log
         with opening.timed("train_seconds"):
@@ -123,10 +118,7 @@ class Run:
             "progress": asdict(trainer.progress),
             **dict(zip(("log_bytes", "log_mark"), self._logs.sync(), strict=True)),
             "origin": self._provenance.record,
-            "table": self._counts,
-            "reason": self._reason,
-            "logged": self._logged,
-            "pending": self._pending and tuple(self._pending),
+            **self._log_review.state_dict(),
             "found": self._found,
             "open": self._open,
             "online": self.task.online,
@@ -149,12 +141,16 @@ class Run:
         if self.trainer.may_act:
             return None
         if (
-            not self._reason
+            not self._log_review.reason
             and self.trainer.lacks_excitation
             and self.trainer.recorder.buffer.size >= self.trainer.learning.warmup
         ):
             return "the recorded steps do not show what the actions do: change the set-points, or let the agent explore"
-        return f"dataset={','.join(self.config.sources)}: {self._reason}" if self._reason else UNTRAINED
+        return (
+            f"dataset={','.join(self.config.sources)}: {self._log_review.reason}"
+            if self._log_review.reason
+            else UNTRAINED
+        )
 
     def take(self, step: Step, continues: bool) -> None:
         """A row of the user's own loop, which the replay store already has."""
@@ -164,8 +160,8 @@ class Run:
 
     def report_fit(self) -> None:
         parts, learner = self.parts, self.trainer.learning.schedule.model
-        if self._counts and isinstance(learner, NominalLearner):
-            publish(self.path, fit_of(parts, learner, self._facts()))
+        if self._log_review.facts and isinstance(learner, NominalLearner):
+            publish(self.path, self._log_review.fit(parts, learner))
 
     def summary(self) -> dict[str, Any]:
         return summarise(self.parts, self.task, self.trainer)
@@ -176,13 +172,13 @@ class Run:
         if isinstance(dataset, Table):
             spaces = (self.task.observation_space, self.task.action_space)
             if saved is None:
-                self._reason = verdict.before_fitting(config, dataset)
+                self._log_review.reason = verdict.before_fitting(config, dataset)
                 begun = config.following({"model.method": earlier["model"]["method"]}) if earlier else config
                 begun.auto -= {"model.method"} if earlier else set()
-                found, self._identification = identify(begun, dataset, *spaces, not self._objection(config))
+                found, self._identification = identify(begun, dataset, *spaces, not self._log_review.objection(config))
             if earlier:
                 found = {key: dotted(earlier)[key] for key in FOUND}
-            elif self._objection(config) and not self._identification:
+            elif self._log_review.objection(config) and not self._identification:
                 del found["model.history"], found["planner.horizon"]  # so new steps get an env's recipe
         found = found | (room_for(dataset, config, earlier) if dataset else {})
         config = settle(config, self._sizes, earlier, found)
@@ -199,10 +195,6 @@ class Run:
     def _left_open(self, config: Config) -> list[str]:
         keys = sorted(key for key in config.auto if key in PLAIN and not under(key, MAY_CHANGE))
         return keys * awaits_rows(config, self._sizes)
-
-    def _objection(self, config: Config) -> str | None:
-        """A model alone is never refused. Its reason counts once it is given a reward to act for."""
-        return None if config.model_only else self._reason
 
     def _build(self, config: Config) -> Parts:
         batch = max(config.num_envs, min(config.eval.episodes, AT_ONCE))
@@ -225,7 +217,7 @@ class Run:
         """Before a round of learning. Once there are enough rows, an agent that needs memory is built anew."""
         trainer, buffer, learner = self.trainer, self.trainer.recorder.buffer, self.trainer.learning.schedule.model
         if (
-            self._reason
+            self._log_review.reason
             and trainer.recorder.steps
             and isinstance(learner, NominalLearner)
             and trainer.phase().warming_up
@@ -246,7 +238,7 @@ class Run:
                 trainer.learning.explorer.succeed(earlier.explorer)
                 self.parts.dry_run(np.ones((config.num_envs, self._sizes.observations), np.float32))
 
-    def _rebuild(self, config: Config) -> None:
+    def _rebuild(self, config: Config) -> Parts:
         """With all that has been learned."""
         parts, earlier = rebuilt(self.parts, config), self.trainer.learning
         learning = make_learning(parts, self.trainer.recorder.buffer, earlier.explorer.exploration.policy)
@@ -254,42 +246,19 @@ class Run:
         if isinstance(learner, NominalLearner):
             state["optimisers"] |= nest(model=learner.resized(earlier.schedule.model.tensors()))
         learning.schedule.load_state_dict(state)
-        learning.explorer.load_state_dict(
-            earlier.explorer.state_dict() | {"plan": parts.agent.start(config.num_envs).plan}
-        )
+        learning.explorer.load_state_dict(earlier.explorer.state_dict())
         self.parts, self.trainer.learning = parts, learning
-
-    def _judge(self, learner: NominalLearner) -> None:
-        """Once the log has been learned: tunes, gives the verdict, and reports."""
-        self._reason, pending = self._reason or verdict.after_fitting(self.config, learner), self._pending
-        if pending is not None:
-            self.parts.refresh()
-            appraisal = appraise(self.parts, learner, pending, not self._reason)
-            if appraisal.settings:
-                self._rebuild(changed(self.config, appraisal.settings))
-            if appraisal.comparison:
-                self._reason = verdict.after_simulating(self.config, appraisal.comparison)
-            self._counts, self._pending = self._counts | appraisal.facts(), None
-            fit = fit_of(self.parts, learner, self._facts())
-            report_verdict(self.path, self.parts, learner, fit, appraisal, pending.offsets)
-        if (
-            self._reason and self.parts.intervals
-        ):  # under feedback, a good forecast may only have learned the controller
-            self.parts.intervals.relative_error.fill_(1)
-
-    def _facts(self) -> dict[str, Any]:
-        reason = self._objection(self.config)
-        return {
-            "verdict": "refused" if reason else "ready",
-            "reason": reason,
-            "sample_time": self.parts.sample_time,
-        } | self._counts
+        return parts
 
     def _review(self) -> None:
         """After a round of learning."""
         schedule = self.trainer.learning.schedule
-        if self._counts and schedule.rounds == schedule.offline_rounds and isinstance(schedule.model, NominalLearner):
-            self._judge(schedule.model)
+        if (
+            self._log_review.facts
+            and schedule.rounds == schedule.offline_rounds
+            and isinstance(schedule.model, NominalLearner)
+        ):
+            self._log_review.judge(self.path, self.parts, schedule.model, self._rebuild)
         model, buffer = self.parts.model, self.trainer.recorder.buffer
         if self.trainer.lacks_excitation and model and verdict.shows_effects(buffer, self.parts.agent.problem.signals):
             self.trainer.progress.excited = math.inf
@@ -300,28 +269,27 @@ class Run:
         config, learning = self.config, self.trainer.learning
         learning.relative_error, learning.doubted = (
             verdict.relative_error(self.parts),
-            self._logged if self._reason else 0,
+            self._log_review.rows if self._log_review.reason else 0,
         )
         # A short dataset is followed by a warm-up only where that can do no harm.
         may_harm = config.is_guarded or self.task.online
-        learning.proven = bool(config.dataset) and may_harm and not self._reason
+        learning.proven = bool(config.dataset) and may_harm and not self._log_review.reason
         learning.wary = config.has_signals and not learning.proven
 
     def _take_in(self, dataset: Dataset, new: bool, coming: int) -> None:
         config, buffer, agent = self.config, self.trainer.recorder.buffer, self.parts.agent
-
         if new and isinstance(dataset, Table):
-            self._counts, self.parts.sample_time = dataset.counts(), dataset.log.sample_time
-            self._pending = prepare(self.parts, dataset.log)
+            self.parts.sample_time = dataset.log.sample_time
+            self._log_review.begin(self.parts, dataset)
         if new:
             reward = agent.reward if config.reward else None
             dataset.fill(buffer, self.task.observation_space, self.task.action_space, reward)
-            self._logged = buffer.size
+            self._log_review.rows = buffer.size
         if (fit := self._identification) and isinstance(
             learner := self.trainer.learning.schedule.model, PredictorLearner
         ):
             learner.begin(fit.identified, fit.record, fit.held_out, buffer.size)
-            self._counts, self._identification = self._counts | fit.facts, None
+            self._log_review.facts, self._identification = self._log_review.facts | fit.facts, None
         if buffer.size + coming / config.env.action_repeat > config.buffer.capacity:
             message = "new steps will overwrite the dataset's oldest rows: raise buffer.capacity to keep them"
             warnings.warn(message, stacklevel=1)

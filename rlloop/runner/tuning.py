@@ -50,13 +50,16 @@ class Tuner:
         parts, longest = self._parts, len(self._replay.predicted) // 2
         assert parts.model is not None
         if self._solves and not (parts.model.is_linear() or parts.agent.problem.levels):
-            yield "planner.linearisations", [(1, 3)]
+            yield "planner.linearisations", [(1,)]
         dead_time = parts.config.planner.horizon - LOOKAHEAD
         longer = [horizon for k in range(1, 5) if (horizon := dead_time + LOOKAHEAD * 2**k) <= longest]
         yield "planner.horizon", [longer, [dead_time + LOOKAHEAD * 2 // 3, dead_time + LOOKAHEAD // 3]]
         if self._solves and not (parts.agent.problem.levels and parts.agent.problem.levels.stepped.all()):
-            yield "planner.moves", [(24,), (6, 3)]
+            horizon = self.settings.get("planner.horizon", parts.config.planner.horizon)
+            yield "planner.moves", [[24] * (horizon > 16), [moves for moves in (6, 3) if moves < horizon]]
         yield "model.observer_speed", [(2.0, 4.0), (0.5,)]
+        if "planner.linearisations" in self.settings:  # last, since it slows every simulation
+            yield "planner.linearisations", [(3,)]
 
     def _climb(self, key: str, ladder: Sequence) -> bool:
         """Goes on while it gains, or while it stands still behind the logged controller. True if it has gained."""
