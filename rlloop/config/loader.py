@@ -1,18 +1,24 @@
 """Our own instance of Hydra's config loader. It touches no other app's Hydra, and travels to a launcher's workers."""
 
+import copy
 from pathlib import Path
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.config_repository import ConfigRepository, IConfigRepository
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.default_element import ResultDefault
 from hydra.plugins.config_source import ConfigResult
+from omegaconf import DictConfig
 
 from rlloop.support.errors import UserError
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# Built-in files do not change while a process runs, and reading and merging them is most of a call of `configure`.
+_PARSED: dict[tuple, ConfigResult | None] = {}
+_MERGED: dict[tuple, DictConfig] = {}
 
 
 class Loader(ConfigLoaderImpl):
@@ -26,6 +32,19 @@ class Loader(ConfigLoaderImpl):
         super().__init__(search_path)
         self.repository = _Repository(search_path)
 
+    def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
+        results = [repo.load_config(str(one.config_path)) for one in defaults]
+        if not all(map(_is_built_in, results)):
+            return super()._compose_config_from_defaults_list(defaults, repo)
+        key = tuple((one.config_path, one.package) for one in defaults)
+        if key not in _MERGED:
+            _MERGED[key] = super()._compose_config_from_defaults_list(defaults, repo)
+        return copy.deepcopy(_MERGED[key])
+
+
+def _is_built_in(result: ConfigResult | None) -> bool:
+    return result is not None and (result.provider == "hydra" or result.path == f"file://{CONFIG_DIR}")
+
 
 class _Repository(ConfigRepository):
     def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
@@ -36,6 +55,12 @@ class _Repository(ConfigRepository):
             built_in = folders[0] / file.parent.name / file.name
             if built_in.exists() and not built_in.samefile(file):  # Hydra would silently prefer the built-in file
                 raise UserError(f"{file} has the name of a built-in option, which would hide it: rename the file")
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        key = (config_path, *(source.full_path() for source in self.sources))
+        if _is_built_in(result := _PARSED.get(key) or super().load_config(config_path)):
+            _PARSED[key] = result
+        return result
 
 
 class _Files(FileConfigSource):

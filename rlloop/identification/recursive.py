@@ -15,7 +15,7 @@ from rlloop.identification.predictor import Predictor, Record, Windows
 from rlloop.identification.stages import one_step
 
 _WORK, _ITERATIONS = 8 * 10**6, 6
-_CHANGED = 30.0  # twice the log of the likelihood ratio that shows a change
+_EVIDENCE, _UNUSUAL = 20.0, 4.0  # what shows a change: twice the log of a likelihood ratio, or a ratio of variances
 _GAIN, _SPEED, _OFFSET = 0.5, 0.2, 30.0  # a change's prior deviations: two shares, and a count of one-step errors
 _WEAKEST = 0.3  # the share of an input's effect that one update must leave
 _WIDER = 1.5  # the covariance takes the model's structure as given, though the same rows chose it
@@ -44,22 +44,29 @@ class Posterior:
         return [predictor.moved(flat.index_add(0, places, _WIDER * scale * one)) for one in noise @ vectors.T]
 
     def update(self, predictor: Predictor, new: Windows) -> Predictor:
-        """The first rows that show a change are partly from before it, so they only widen the prior."""
-        directions = _directions(predictor, self.variances)
-        pulled, eye = self.information @ directions.T, torch.eye(len(directions))
-        widened = self.information - pulled @ torch.linalg.solve(eye + directions @ pulled, pulled.T)
-        free = _fitted(predictor, new, widened, self.variances)[0]
-        # Errors that no change explains are no evidence of one.
-        noise = variances(free, new).maximum(self.variances)
-        steady, changed = (_fitted(predictor, new, prior, noise) for prior in (self.information, widened))
-        self.changes = self.changes + 1 if steady[1] - changed[1] > _CHANGED else 0
-        found, _, information = changed if self.changes else steady
-        gains = directions[: -2 * predictor.outputs]
+        """Takes the simplest account of the new rows: no change, a new offset, or new gains and speeds as well.
+
+        The first rows that show a change are partly from before it, so they are left out.
+        """
+        directions, count = _directions(predictor, self.variances), predictor.outputs
+        priors = (self.information, self._widened(directions[-count:]), self._widened(directions))
+        # Errors that no change explains are no evidence for one account over another.
+        noise = variances(_fitted(predictor, new, priors[-1], self.variances)[0], new).maximum(self.variances)
+        fits = [_fitted(predictor, new, prior, noise) for prior in priors]
+        choice = min(range(len(fits)), key=lambda k: fits[k][1] + k * _EVIDENCE)
+        self.changes = self.changes + 1 if choice or (noise > _UNUSUAL * self.variances).any() else 0
+        (found, _, information), gains = fits[choice], directions[: -2 * count]
         if self.changes == 1 or not (gains @ found.flat() >= _WEAKEST * gains @ predictor.flat()).all():
-            self.information = widened if self.changes else self.information
             return predictor
         self.information = information
         return found
+
+    def _widened(self, directions: Tensor) -> Tensor:
+        """The information once the parameters may have moved along directions[D,P], each one deviation long."""
+        pulled = self.information @ directions.T
+        return self.information - pulled @ torch.linalg.solve(
+            torch.eye(len(directions)) + directions @ pulled, pulled.T
+        )
 
 
 def _fitted(predictor: Predictor, new: Windows, prior: Tensor, noise: Tensor) -> tuple[Predictor, float, Tensor]:

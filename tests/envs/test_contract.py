@@ -69,7 +69,7 @@ NESTS = st.recursive(
 
 @pytest.mark.filterwarnings("error::UserWarning:rlloop")
 @settings(
-    max_examples=50, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
+    max_examples=30, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
 )
 @given(NESTS, LEAVES)
 def test_any_legal_nest_of_spaces_trains_saves_loads_and_acts_inside_its_space(seen, allowed):

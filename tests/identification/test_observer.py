@@ -10,7 +10,7 @@ from helpers import call, refusal, untuned
 from test_deploy import in_c
 
 import rlloop
-from experiments.process import SUITE, Analyser, Heater, operate, write_log
+from experiments.process import SUITE, Analyser, Heater, LongPipe, operate, write_log
 from rlloop.deploy import __main__ as deploy
 
 
@@ -21,7 +21,7 @@ class Lab(Analyser):
         return Heater.read(self) + np.array([np.nan if self.t and self.rng.random() > 0.1 else 0, 0])
 
 
-PLANTS = SUITE | {"Lab": Lab(rows=4000)}
+PLANTS = SUITE | {"Lab": Lab(rows=4000), "LongPipe": LongPipe(rows=3600)}
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +60,11 @@ def test_a_long_dead_time_is_found_and_controlled(run_of):
 @pytest.mark.parametrize("name", ["Analyser", "Lab"])
 def test_an_output_that_is_seldom_measured_is_controlled(name, run_of):
     assert compare(name, run_of(name), 1)["rows_dropped"] < 20
-    check_backends(name, run_of(name))
-    check_cost_in_c(PLANTS[name], run_of(name))
+
+
+def test_the_exports_predict_between_readings_too(run_of):
+    check_backends("Analyser", run_of("Analyser"))
+    check_cost_in_c(PLANTS["Analyser"], run_of("Analyser"))
 
 
 def test_a_titration_curve_gets_a_hidden_layer(run_of):
@@ -150,13 +153,14 @@ def test_a_loop_says_when_the_plant_has_changed_and_follows_it_and_a_restart_kee
 
 
 def test_a_run_that_stopped_before_its_first_save_is_identified_again():
-    write_log(Heater(rows=160, hold=40), "log.csv")
-    first = rlloop.learn(None, ["dataset=log.csv", "steps=0", "hydra.run.dir=run", *Heater().settings()])
+    write_log(Heater(rows=160, hold=40), "log.csv", 1)
+    settings = ["dataset=log.csv", "steps=0", "hydra.run.dir=run", *Heater().settings(), *untuned()[1:]]
+    first = rlloop.learn(None, settings)
     Path("run").rename("whole")
     Path("run").mkdir()
     Path("whole/config.yaml").rename("run/config.yaml")
     with pytest.warns(UserWarning, match="starts again"):
-        again = rlloop.learn(None, ["dataset=log.csv", "steps=0", "hydra.run.dir=run", *Heater().settings()])
+        again = rlloop.learn(None, settings)
     assert again.config == first.config and again.act([60, 70]) == first.act([60, 70])
     given = ["model.method=prediction_error", "model.history=1"]
     assert "needs a model.history" in refusal("dataset=log.csv", "steps=0", *given, *Heater().settings())

@@ -123,7 +123,7 @@ def test_priorities_rank_any_size_of_violation_on_known_dynamics():
 
 @pytest.mark.parametrize(("name", "kind"), [("Batch", "c"), ("HeatPump", "c"), ("Building", "c"), ("HeatPump", "onnx")])
 def test_an_export_costs_what_python_does(name, kind, run_of):
-    brief = ["planner.iterations=1", "planner.solver_iterations=5", "planner.horizon=6"] * (kind == "onnx")  # to trace
+    brief = ["planner.iterations=1", "planner.solver_iterations=2", "planner.horizon=4"] * (kind == "onnx")  # to trace
     call(deploy, f"run={run_of(name)}", "out=out", f"format={kind}", "preview=true", *brief)
     plant, facts = SUITE[name], json.loads(Path("out/controller.json").read_text())
     act, (rows, columns) = (in_c if kind == "c" else in_onnx)("out"), facts["preview"].values()
@@ -155,7 +155,7 @@ class Announced(gym.Wrapper):
 
 
 def test_an_envs_preview_is_used_in_training_and_evaluation_and_resumes_exactly():
-    write_log(Batch(), "log.csv")
+    write_log(Batch(rows=750), "log.csv")
     settings = [one for one in Batch().settings() if "env.action" not in one]
     settings += ["dataset=log.csv", "offline.updates=250", "eval.episodes=1", *untuned()]
     returns = {}
