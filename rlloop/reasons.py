@@ -104,9 +104,9 @@ class Explainer:
             self._errors = self._errors + _RECENT * (miss.clamp_max(STARTLING) / intervals.usual - self._errors).where(
                 read, 0
             )
-            self._watch(
-                (miss.clamp_max(STARTLING) / intervals.usual - _TOLERATED).where(read & (intervals.usual > 0), 0).cpu()
-            )
+            excess = (miss.clamp_max(STARTLING) / intervals.usual - _TOLERATED).where(read & (intervals.usual > 0), 0)
+            excess[agent.problem.signals.exogenous] = 0
+            self._watch(excess.cpu())
             # Adaptive conformal inference (Gibbs and Candes, 2021): a miss widens the next, and a hit narrows them.
             missed = (miss > self._stretch).float() - (1 - COVERAGE)
             self._stretch = (self._stretch * (_ADAPT * missed * read).exp()).clamp(_LEAST, _MOST)

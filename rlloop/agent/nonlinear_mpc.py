@@ -72,7 +72,7 @@ class NonlinearMPC:
 def _inverse(matrix: Tensor) -> Tensor:
     """Of positive definite [B,n,n], by Gauss-Jordan elimination, since ONNX has no inverse."""
     size = matrix.shape[1]
-    eye = torch.eye(size).to(matrix)
+    eye = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
     table = torch.cat([matrix, eye.expand_as(matrix)], 2)
     for k in range(size):
         table = table - (table[:, :, k, None] - eye[:, k, None]) * (table[:, None, k] / table[:, k, k, None, None])

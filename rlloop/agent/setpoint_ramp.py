@@ -11,7 +11,7 @@ class SetpointRamp:
     def __init__(self, rates: Tensor, signals: Roles, horizon: int) -> None:
         """rates[T,2] are the fastest fall and rise in a step, for each set-point."""
         self.rates, setpoints = rates, list(signals.setpoints)
-        self._paired = list(range(signals.observed))  # each set-point's output
+        self._paired = torch.arange(signals.observed, device=rates.device)  # each set-point's output
         for setpoint, output in zip(setpoints, signals.outputs, strict=False):
             self._paired[setpoint] = output
         self._reach = rates.new_full((2, horizon, 1, signals.observed), LARGEST)

@@ -1,5 +1,6 @@
 """What Hydra runs for each job. Importable, so that launchers can send it to other processes."""
 
+import json
 import sys
 import traceback
 from contextlib import chdir, suppress
@@ -65,6 +66,12 @@ def _say_what_next(summary: dict[str, Any], path: Path) -> None:
         f"  continue  python -m rlloop.train resume={where} steps={2 * summary['steps'] or 1000}",
         flush=True,
     )
+    if (path / "report.html").exists():
+        ratio = json.loads((path / "fit.json").read_text()).get("predicted_cost_ratio")
+        expected = (
+            ": about {1:.2f} of the logged controller's cost ({0:.2f} to {2:.2f})".format(*ratio) if ratio else ""
+        )
+        print(f"  verdict   see report.html there{expected}", flush=True)
     final, first = summary["eval_return"], summary["warmup_return"]
     if final is not None and first is not None and final <= first + _LUCK * abs(first):
         success = "" if summary["eval_success"] is None else f", and {summary['eval_success']:.0%} of episodes succeed"

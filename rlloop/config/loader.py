@@ -18,7 +18,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 # Built-in files do not change while a process runs, and reading and merging them is most of a call of `configure`.
 _PARSED: dict[tuple, ConfigResult | None] = {}
-_MERGED: dict[tuple, DictConfig] = {}
+_MERGED: dict[tuple | None, DictConfig] = {}
 
 
 class Loader(ConfigLoaderImpl):
@@ -34,12 +34,13 @@ class Loader(ConfigLoaderImpl):
 
     def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
         results = [repo.load_config(str(one.config_path)) for one in defaults]
-        if not all(map(_is_built_in, results)):
-            return super()._compose_config_from_defaults_list(defaults, repo)
-        key = tuple((one.config_path, one.package) for one in defaults)
-        if key not in _MERGED:
-            _MERGED[key] = super()._compose_config_from_defaults_list(defaults, repo)
-        return copy.deepcopy(_MERGED[key])
+        key = tuple((one.config_path, one.package) for one in defaults) if all(map(_is_built_in, results)) else None
+        if key in _MERGED:
+            return copy.deepcopy(_MERGED[key])
+        merged = super()._compose_config_from_defaults_list(defaults, copy.deepcopy(repo))  # it changes what it merges
+        if key is not None:
+            _MERGED[key] = copy.deepcopy(merged)
+        return merged
 
 
 def _is_built_in(result: ConfigResult | None) -> bool:

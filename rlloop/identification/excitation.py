@@ -56,8 +56,9 @@ def shortcoming(log: Log, signals: Signals, tracked: int) -> str | None:
     """What the log does not show, if anything. The first `tracked` outputs must each answer to the actions."""
     (y, setpoints, d, u, rows, order), names = _standardised(log, signals), ", ".join(map(str, signals.actions))
     if not _excited(y, setpoints, d, u, rows, order):
+        verb = "does" if len(signals.actions) == 1 else "do"
         return (
-            f"the log does not show what {names} does to {', '.join(map(str, signals.outputs))}: the actions moved "
+            f"the log does not show what {names} {verb} to {', '.join(map(str, signals.outputs))}: the actions moved "
             "with feedback, and too little with anything else. Log a set-point change for each action, or add small "
             "steps to each action"
         )

@@ -41,14 +41,12 @@ def fit_controller(log: Log, roles: Roles) -> LoggedController:
         later = lagged(obs[:, ahead], (at + _LEADS).clip(max=len(obs) - 1), _LEADS)
         return np.hstack([lagged(obs, at, _LAGS), later, np.ones((len(at), 1))])
 
-    some = thinned(rows)
+    def misfit(ahead: list[int]) -> np.ndarray:
+        return np.log(residuals(inputs(some, ahead), moves[some]).var(0) + 1e-30)
 
-    def gain(column: int) -> float:
-        before, after = (residuals(inputs(some, ahead), moves[some]).var(0) + 1e-30 for ahead in ([], [column]))
-        return float(np.log(before / after).max())
-
-    least = max(_ANTICIPATED, _SIGNIFICANT / len(some))
-    previewed = [column for column in roles.exogenous if column in roles.prices or gain(column) > least]
+    some = thinned(rows, _ROWS)
+    needed = misfit([]) - max(_ANTICIPATED, _SIGNIFICANT / len(some))
+    previewed = [column for column in roles.exogenous if column in roles.prices or (misfit([column]) < needed).any()]
     for v, action in enumerate(log.actions.T):
         free = (action > action.min()) & (action < action.max())
         own = rows[free[rows] & free[rows - 1]]

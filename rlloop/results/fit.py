@@ -35,7 +35,7 @@ def publish(folder: Path, fit: Fit) -> None:
         return
     ratios = errors["model"] / (errors["no_change"] + 1e-30)
     for name, ratio in zip(outputs, np.median(ratios, 0), strict=True):
-        if ratio >= SCARCELY and not facts["reason"]:
+        if ratio >= SCARCELY and not (facts["reason"] or facts.get("predicted_cost_ratio")):
             warnings.warn(f"the model of {name} is no better than predicting no change: see fit.png", stacklevel=2)
     try:
         picture = _figure(held_out, responses, outputs[:_SHOWN], actions, facts["sample_time"])

@@ -62,10 +62,12 @@ def report_verdict(
 def _responses(parts: Parts, coefficients: Tensor, steps: int) -> np.ndarray:
     """coefficients[*,Z+A,O] -> [steps,*,A,Y], for one unit of each action."""
     assert parts.model is not None and parts.model.arx is not None
-    responses = step_responses(coefficients, parts.model.arx.layout, steps)[..., : len(parts.config.signals.outputs)]
+    responses = step_responses(coefficients.cpu(), parts.model.arx.layout, steps)[
+        ..., : len(parts.config.signals.outputs)
+    ]
     if isinstance(parts.actions, BoxActions):
-        responses = responses / parts.actions.half[:, None]
-    return responses.nan_to_num(LARGEST).clamp(-LARGEST, LARGEST).cpu().numpy()
+        responses = responses / parts.actions.half.cpu()[:, None]
+    return responses.nan_to_num(LARGEST).clamp(-LARGEST, LARGEST).numpy()
 
 
 def _loops(parts: Parts, appraisal: Appraisal) -> tuple[list[Loop], list[str]]:

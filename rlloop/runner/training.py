@@ -44,7 +44,8 @@ def train(
             loop.run(config.steps)
         run.report_fit()
         if not (config.steps or config.model_only) and run.parts.refusal:
-            raise UserError(f"{run.parts.refusal}. The model is in {path}, for imagine and for more steps")
+            advice = ". See report.html, and step_test.csv for what to log next" * (path / "step_test.csv").exists()
+            raise UserError(f"{run.parts.refusal}. The model is in {path}, for imagine and for more steps{advice}")
         return run.parts, run.summary()
 
 

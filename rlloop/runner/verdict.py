@@ -17,7 +17,8 @@ from rlloop.results.fit import SCARCELY
 from rlloop.runner.appraisal import Comparison
 
 _ROWS = 5000
-_DEARER, _VIOLATING = 1.1, 0.01  # a cost ratio, and a share of the steps, that are worse than chance would make them
+_DEARER, _VIOLATING = 0.1, 0.01  # shares of the cost, and of the steps, by which a controller is plainly worse
+_FEWER = 0.75  # the share of the violations below which it keeps the limits better
 
 
 def before_fitting(config: Config, table: Table) -> str | None:
@@ -48,10 +49,10 @@ def after_simulating(config: Config, comparison: Comparison) -> str | None:
     if after > 2 * before + _VIOLATING:
         shares = f"{after:.1%} of the time, and the logged one {before:.1%}"
         return f"in simulation, its controller of {outputs} passes a limit {shares}. {advice}"
-    if ratio and ratio[1] > _DEARER and after >= 0.75 * before - _VIOLATING / 5:
-        return (
-            f"in simulation, its controller of {outputs} costs {ratio[1]:.3g} times as much as the logged one. {advice}"
-        )
+    cost, own = (float(outcome.costs.sum()) for outcome in (simulated, logged))
+    if cost - own > _DEARER * abs(own) and after >= _FEWER * before - _VIOLATING / 5 and not config.learns_reward:
+        amount = f"{ratio[1]:.3g} times as much as" if ratio else f"{cost - own:.3g} a step more than"
+        return f"in simulation, its controller of {outputs} costs {amount} the logged one. {advice}"
     return None
 
 

@@ -17,6 +17,7 @@ from rlloop import ReplayBuffer, train
 from rlloop.agent.agent import Situation
 from rlloop.agent.explorer import Exploration, Explorer, Phase
 from rlloop.build.training import build_learners
+from rlloop.config import loader
 from rlloop.config.composition import compose
 from rlloop.config.recipes import Sizes
 from rlloop.config.schema import parse_config
@@ -204,3 +205,14 @@ def test_a_run_goes_on_as_it_began_when_the_recipe_has_changed(monkeypatch):
     with pytest.warns(UserWarning, match=r"as it began, with .*explore.noise=0.2"):
         call(train, *command)
     assert training_state("run") == training_state("whole")
+
+
+def test_one_composition_leaves_nothing_behind_for_the_next(monkeypatch):
+    def composed(*overrides):
+        return compose(list(overrides))[0]
+
+    lines = [["env=hopper", "planner=icem", "seed=4"], ["env=gym", "planner=mppi", "value=none"], [], ["env=gym"]]
+    kept = [composed(*line) for line in lines * 2]
+    monkeypatch.setattr(loader, "_is_built_in", lambda result: False)
+    monkeypatch.setattr(loader, "_PARSED", {})
+    assert kept == [composed(*line) for line in lines] * 2

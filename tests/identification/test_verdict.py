@@ -196,3 +196,15 @@ def test_a_model_alone_and_a_learned_reward_have_a_report_and_no_ratio(more):
     assert (
         fit_of()["verdict"] == "ready" and fit_of()["predicted_cost_ratio"] is None and "Step responses" in Page().text
     )
+
+
+def bonus(obs, action, next_obs):
+    return 20 - (next_obs[:, 0] - obs[:, 1]).abs()
+
+
+def test_costs_that_are_not_positive_are_judged_with_no_ratio():
+    with pytest.raises(rlloop.UserError, match="a step more than the logged one"):
+        learn(
+            Heater(rows=300), "model.method=least_squares", *untuned(), "reward=test_verdict.bonus", "limits.move=0.01"
+        )
+    assert fit_of()["predicted_cost_ratio"] is None
