@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 _FLOATS = 2**18  # of sensitivities at once, which then stay in the cache
+_SCANNED = 1000  # windows times the state's size squared, up to which a loop's calls cost more than a scan's work
 _FASTEST = 0.05  # the share of a disturbance that may fade in a step
 
 
@@ -184,6 +185,8 @@ class Predictor:
         steps, errors = windows.inputs @ from_inputs, windows.targets.clone()
         start, readout, gain = pad(windows.start, (0, size)), self.readout.numpy(), self.gain.numpy()
         state, corrects = start.numpy(), windows.corrects.flatten(1).any(1).tolist()
+        if not units and len(start) * width**2 <= _SCANNED and _reads_throughout(windows):
+            return *self._scanned(start, torch.from_numpy(from_state), steps, errors), steps[..., width:]
         with np.errstate(all="ignore"):  # NumPy's calls cost a third of torch's, and a simulation is all calls
             arrays = (x.numpy() for x in (steps, errors, windows.corrects))
             for row, error, mask, reads in zip(*arrays, corrects, strict=True):
@@ -195,6 +198,16 @@ class Predictor:
                 if reads:
                     state += (error * mask) @ gain
         return errors, torch.cat([start[None], steps[:-1, :, :width]]), steps[..., width:]
+
+    def _scanned(self, start: Tensor, from_state: Tensor, drives: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """`_run`'s errors and states for a linear filter that takes every reading, by a prefix sum in log L steps."""
+        size = self.outputs
+        passed = torch.eye(len(from_state)) - pad(self.gain, (0, 0, 0, len(from_state) - size))
+        states, power = torch.cat([start[None], drives[:-1] @ passed + targets[:-1] @ self.gain]), from_state @ passed
+        for shift in (2**k for k in range((len(states) - 1).bit_length())):
+            states[shift:] += states[:-shift] @ power
+            power = power @ power
+        return targets - (states @ from_state[:, :size] + drives[..., :size]), states
 
     def _derivatives(
         self, errors: Tensor, states: Tensor, active: Tensor, inputs: Tensor, mask: Tensor
@@ -217,3 +230,9 @@ class Predictor:
         tangents[..., -len(sources) - size : -size] = (errors * mask)[..., None, sources] * eye[:, targets]
         tangents[..., lags:, -size:] = torch.diag_embed(fade * states[..., lags:])
         return by_state, direct, shift.T + passed @ by_state, tangents
+
+
+def _reads_throughout(windows: Windows) -> bool:
+    """Whether every reading corrects the state, up to each window's last error that counts."""
+    unbroken = windows.corrects.amin(2, keepdim=True).cumprod(0)
+    return bool((unbroken >= (windows.weights > 0)).all())

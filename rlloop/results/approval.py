@@ -123,7 +123,7 @@ class Approval:
         yield "<h2>Step responses</h2>"
         yield _text(
             "To one unit of each action, by the model's linear part. A band holds 90% of the models of this form "
-            "that the log supports."
+            "that the log supports, and a wide one is cut off."
             + " This log is refused, so the plant may lie far outside them."
             * bool(fit.facts["reason"])
         )

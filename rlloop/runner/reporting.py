@@ -20,6 +20,7 @@ from rlloop.run.files import write_text
 from rlloop.runner.appraisal import Appraisal, limits_of
 from rlloop.support.seeding import derive_seed
 
+_WIDEST = 4.0  # of a band, in its output's largest response
 _DRAWS, _LONGEST, _SETTLED = 60, 600, 0.03  # models in a band; steps of a response; its distance from its end
 
 
@@ -53,9 +54,12 @@ def report_verdict(
         write_text(folder / "step_test.csv", text.getvalue())
     draws = learner.plausible(_DRAWS, torch.Generator().manual_seed(derive_seed(config.seed, "bands"))).linear()
     bands = np.quantile(_responses(parts, draws, len(fit.responses)), [0.05, 0.95], axis=1)
+    most = _WIDEST * np.abs(fit.responses).max((0, 1))  # a poor log's draws run away, and would flatten the picture
     dataset, limits = ", ".join(Path(source).name for source in config.sources), limits_of(parts)[:, : len(fit.outputs)]
     loops, assumptions = _loops(parts, appraisal)
-    report = Approval(dataset, fit, bands, names, limits, loops, assumptions, test, not config.model_only)
+    report = Approval(
+        dataset, fit, bands.clip(-most, most), names, limits, loops, assumptions, test, not config.model_only
+    )
     write_text(folder / "report.html", report.page())
 
 

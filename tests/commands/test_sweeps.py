@@ -35,8 +35,7 @@ def test_a_failed_job_loses_no_others_and_a_second_launch_adds_only_what_is_miss
     (done,) = runs()
     logged = logs.read(done)
     assert "seed=0" in done.name and summary(done)["finished"]
-    second = spawn(*command, "seed=0,1")
-    assert second.returncode == 0, second.stderr
+    call(train, *SWEEP, "backend=torch", "seed=0,1")
     assert [summary(run)["seed"] for run in runs()] == [0, 1] and logs.read(done) == logged
 
 

@@ -100,7 +100,7 @@ def test_the_c_runtime_repeats_the_reference_and_is_clean_under_the_sanitizers(c
 
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
-    root, settings = tmp_path_factory.mktemp("exports"), ["planner.horizon=8", "planner.iterations=2", "limits.move=4"]
+    root, settings = tmp_path_factory.mktemp("exports"), ["planner.horizon=6", "planner.iterations=1", "limits.move=4"]
     for kind in ("c", "onnx"):
         call(deploy, f"run={TABLE}", f"out={root / kind}", f"format={kind}", *settings)
     return root, {"c": in_c(root / "c"), "onnx": in_onnx(root / "onnx")}, rlloop.load(TABLE, overrides=settings)

@@ -51,6 +51,19 @@ def test_the_normal_equations_match_finite_differences(cubic, simulates):
     torch.testing.assert_close(gradient, jacobian.T @ errors(flat), rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.parametrize("length", [1, 2, 33, 150])
+def test_the_scan_equals_the_loop(length, monkeypatch):
+    rng = np.random.default_rng(length)
+    record = record_of(rng.normal(size=(300, 2)), rng.normal(size=(300, 1)))._replace(ages=torch.arange(300) % 170)
+    model = least_squares(record, record.ages >= 0, 2, {(0, 0): range(2), (0, 1): range(1, 3)})
+    model = model.moved(model.flat() + torch.tensor(rng.normal(0, 0.03, len(model.flat()))))
+    windows, found = model.windows(record, torch.tensor([3, 100, 175]), record.ages >= 0, 0, length), []
+    for most in (10**6, 0):
+        monkeypatch.setattr("rlloop.identification.predictor._SCANNED", most)
+        found.append((model.errors(windows) * windows.weights, *model.normal_equations(windows)))
+    torch.testing.assert_close(*found)
+
+
 def test_the_model_that_plans_is_the_one_that_was_fitted():
     """Two outputs around a set-point, a disturbance and an action, each in its own units."""
     predictor, record = random_network(False)
