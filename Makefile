@@ -9,7 +9,7 @@ run: .venv/.core
 # Tests start many processes, and where Python may not write bytecode, each would compile the package again.
 test: install
 	$(BIN)/python -m compileall -q rlloop
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 install: .venv/.dev
 

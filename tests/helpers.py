@@ -47,6 +47,11 @@ POINT = ["env=gym", "env.id=toys:Point-v0", *TINY]
 ACTIONS = "value.kind=action"
 
 
+def slow(*values):
+    """A case that `make test` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def untuned(horizon=14, linearisations=0):
     """Settings that leave a table nothing to tune, which saves most of its simulations."""
     given = {"horizon": horizon, "linearisations": linearisations, "moves": 12}

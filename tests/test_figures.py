@@ -75,6 +75,7 @@ def test_limits_at_load_time_get_the_margins_of_the_runs_intervals(stored_run):
     )
 
 
+@pytest.mark.slow
 def test_the_fit_reports_only_horizons_with_enough_forecasts():
     fit(under_pi(), "run", "planner.horizon=100")
     found = json.loads(Path("run/fit.json").read_text())

@@ -1,8 +1,10 @@
 import numpy as np
+import pytest
 
 from experiments import free_run
 
 
+@pytest.mark.slow
 def test_both_models_forecast_a_first_order_plant_to_near_its_noise(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     u, y = np.repeat(rng.uniform(0, 10, 60), 10), np.zeros(600)

@@ -231,6 +231,7 @@ def test_any_env_can_be_rendered_and_evaluate_shows_a_strip(monkeypatch):
         learn(gym.make("CartPole-v1"), "other", "env.pixels=16")
 
 
+@pytest.mark.slow
 def test_onnx_takes_the_envs_own_frames_and_c_refuses():
     learn(BAR, "run", "+env.kwargs.kind=large", "+env.kwargs.beside=true", "planner.horizon=1", *QUICK)
     call(deploy, "run=run", "out=onnx", "format=onnx")

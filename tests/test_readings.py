@@ -56,6 +56,7 @@ def test_a_frozen_sensor_does_not_wind_the_power_up(run):
     assert heats.max() < 85 and refused[0] < 55 and refused[-1] == 119 and abs(heats[-1] - 80) < 1
 
 
+@pytest.mark.slow
 def test_clean_coarse_and_constant_readings_are_all_believed(run):
     targets = np.repeat([70, 55, 80, 50, 84], 40)
     for readings in ({}, dict.fromkeys(range(200), round), dict.fromkeys(range(200), 60.0)):

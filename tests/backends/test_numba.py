@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 from helpers import ROOT, TINY, spawn
 
 USER = """
@@ -34,6 +35,7 @@ def test_it_runs_where_no_cache_can_be_written():
     assert answer_with(3, HOME="/dev/null", XDG_CACHE_HOME="/dev/null", NUMBA_CACHE_DIR="") == ["3", "0"]
 
 
+@pytest.mark.slow
 def test_two_threads_plan_at_once_on_the_workqueue_layer():
     script = f"""
 import concurrent.futures, numpy as np, rlloop

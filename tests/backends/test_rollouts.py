@@ -68,6 +68,7 @@ def test_threads_change_nothing():
     assert all(torch.equal(a, b) for a, b in zip(threaded, fast(*inputs), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")
 def test_the_kernels_on_avx2():
     script = """

@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import POINT, call, learn, refusal, spawn, training_state
+from helpers import POINT, call, learn, refusal, slow, spawn, training_state
 from scipy.stats import trim_mean
 
 from rlloop import report, train
@@ -27,7 +27,7 @@ def summary(run):
     return json.loads((run / "summary.json").read_text())
 
 
-@pytest.mark.parametrize("launcher", ["basic", "joblib", "submitit_local"])
+@pytest.mark.parametrize("launcher", ["basic", slow("joblib"), slow("submitit_local")])
 def test_a_failed_job_loses_no_others_and_a_second_launch_adds_only_what_is_missing(launcher):
     command = ["-m", "rlloop.train", *SWEEP, "backend=torch", f"hydra/launcher={launcher}"]
     first = spawn(*command, "seed=-1,0")
@@ -45,6 +45,7 @@ def test_a_sweep_launched_again_with_more_steps_or_threads_continues_its_runs():
     assert [(summary(run)["seed"], summary(run)["steps"]) for run in runs()] == [(0, 60), (1, 60)]
 
 
+@pytest.mark.slow
 def test_a_preempted_job_saves_and_a_second_launch_continues_it():
     command = ["-m", "rlloop.train", *SWEEP, "backend=torch", "seed=0"]
     result = spawn(*command, "hydra/launcher=submitit_local", TOY_STOP="SIGUSR2:30")
@@ -121,6 +122,7 @@ def test_job_folders_are_named_by_the_overrides_that_tell_runs_apart():
     assert len(runs()) == 4 and {run.parent.name for run in runs()} == {"sweep"}
 
 
+@pytest.mark.slow
 def test_a_byte_order_mark_is_read_in_a_launchers_workers():
     Path("conf/env").mkdir(parents=True)
     Path("conf/env/mine.yaml").write_text("# @package _global_\nenv: {id: 'toys:Point-v0'}\nsteps: 5\n", "utf-8-sig")

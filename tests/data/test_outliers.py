@@ -44,6 +44,7 @@ def test_a_fault_is_left_out_and_its_rows_are_named(fault, seed):
     assert log.measured.sum() == 1000 - (end - start) and 0 <= log.actions.min() < log.actions.max() <= 100
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:dataset=")
 def test_a_log_with_faults_controls_as_a_clean_one_does():
     rows, targets = with_fault("frozen"), np.repeat([70, 55, 80], 40)

@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import ACTIONS, ROOT, call, learn, make_parts, noting_ties, refusal, scramble
+from helpers import ACTIONS, ROOT, call, learn, make_parts, noting_ties, refusal, scramble, slow
 
 import rlloop
 from rlloop.deploy import __main__ as deploy
@@ -100,7 +100,7 @@ def test_the_c_runtime_repeats_the_reference_and_is_clean_under_the_sanitizers(c
 
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
-    root, settings = tmp_path_factory.mktemp("exports"), ["planner.horizon=6", "planner.iterations=1", "limits.move=4"]
+    root, settings = tmp_path_factory.mktemp("exports"), ["planner.horizon=8", "planner.iterations=2", "limits.move=4"]
     for kind in ("c", "onnx"):
         call(deploy, f"run={TABLE}", f"out={root / kind}", f"format={kind}", *settings)
     return root, {"c": in_c(root / "c"), "onnx": in_onnx(root / "onnx")}, rlloop.load(TABLE, overrides=settings)
@@ -240,8 +240,10 @@ def branching(obs, action, next_obs):
     ("env", "overrides"),
     [
         ("toys:Point-v0", "model.network=toys.Network reward=toys.near_corner planner=mppi value=none"),
-        ("toys:Point-v0", f"limits.function=test_deploy.wall termination=test_deploy.beyond planner=icem {ACTIONS}"),
-        ("CartPole-v1", "planner=random model.history=2 model.linear=false"),
+        slow(
+            "toys:Point-v0", f"limits.function=test_deploy.wall termination=test_deploy.beyond planner=icem {ACTIONS}"
+        ),
+        slow("CartPole-v1", "planner=random model.history=2 model.linear=false"),
     ],
 )
 def test_onnx_holds_what_c_refuses(env, overrides, capsys):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import call, refusal, untuned
+from helpers import call, refusal, slow, untuned
 from test_deploy import in_c
 
 import rlloop
@@ -49,6 +49,7 @@ def compare(name, run, most, seeds=range(2)):
     return json.loads((run / "fit.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_long_dead_time_is_found_and_controlled(run_of):
     fit = compare("LongPipe", run_of("LongPipe"), 1, range(1))
     own = fit["step_responses"]["PV"]["OP"]
@@ -57,7 +58,7 @@ def test_a_long_dead_time_is_found_and_controlled(run_of):
     assert fit["hidden_units"] == 0
 
 
-@pytest.mark.parametrize("name", ["Analyser", "Lab"])
+@pytest.mark.parametrize("name", ["Analyser", slow("Lab")])
 def test_an_output_that_is_seldom_measured_is_controlled(name, run_of):
     assert compare(name, run_of(name), 1)["rows_dropped"] < 20
 
@@ -166,7 +167,7 @@ def test_a_run_that_stopped_before_its_first_save_is_identified_again():
     assert "needs a model.history" in refusal("dataset=log.csv", "steps=0", *given, *Heater().settings())
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2)])
 def test_a_short_log_gives_a_stable_filter_and_margins_near_its_noise(seed):
     write_log(Heater(rows=160, hold=40), "log.csv", seed)
     controller = rlloop.learn(None, ["dataset=log.csv", "steps=0", f"seed={seed}", *Heater().settings(), *untuned()])

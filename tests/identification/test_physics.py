@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import POINT, call, refusal, training_state, untuned
+from helpers import POINT, call, refusal, slow, training_state, untuned
 from torch import nn
 
 import rlloop
@@ -82,7 +82,7 @@ def test_the_parameters_come_out_and_the_forecast_holds_far_from_the_log(seed, c
         rlloop.load("run")
 
 
-@pytest.mark.parametrize(("name", "kind"), [("Tank", "c"), ("Varied", "c"), ("Tank", "onnx")])
+@pytest.mark.parametrize(("name", "kind"), [("Tank", "c"), slow("Varied", "c"), slow("Tank", "onnx")])
 def test_it_controls_and_exports(name, kind, capsys):
     write_log(0)
     settings = ["signals.setpoints=[sp]", f"model.physics=test_physics.{name}", "move_cost=0.2", *untuned(6)]
@@ -121,6 +121,7 @@ class Drifting(nn.Module):
         return obs + self.gain * action
 
 
+@pytest.mark.slow
 def test_it_is_fitted_from_an_envs_steps_and_resumes_exactly():
     for folder, steps in (("whole", 50), ("parts", 34), ("parts", 50)):
         call(train, *POINT, "model.physics=test_physics.Drifting", f"steps={steps}", f"hydra.run.dir={folder}")

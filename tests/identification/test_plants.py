@@ -9,7 +9,7 @@ import pytest
 import torch
 import toys
 from gymnasium import spaces
-from helpers import ACTIONS, POINT, TINY, call, learn, refusal, stored, training_state, untuned
+from helpers import ACTIONS, POINT, TINY, call, learn, refusal, slow, stored, training_state, untuned
 
 import rlloop
 from rlloop import ReplayBuffer, train
@@ -143,7 +143,7 @@ def test_a_model_that_explains_nothing_is_told():
     assert controller.config["model"]["history"] == 1
 
 
-@pytest.mark.parametrize("more", [[], ["model.method=least_squares", "model.history=1"]])
+@pytest.mark.parametrize("more", [slow([]), ["model.method=least_squares", "model.history=1"]])
 def test_the_network_is_trusted_where_the_plant_is_not_linear(more):
     valve, level = np.repeat(np.random.default_rng(0).uniform(-1, 1, 80), 5), [0.0]
     for u in valve[:-1]:

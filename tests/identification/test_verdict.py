@@ -84,6 +84,7 @@ def test_tuning_finds_the_horizon_that_a_plant_needs_and_the_prediction_holds():
     assert training_state("run") == before
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_while_it_tunes_goes_on_without_its_file(monkeypatch):
     plant, settings = Heater(rows=160, hold=40), untuned()[1:]
     learn(plant, *settings, folder="whole")

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import POINT, TINY, call, learn, refusal, stored, training_state, untuned
+from helpers import POINT, TINY, call, learn, refusal, slow, stored, training_state, untuned
 from test_deploy import in_c, in_onnx
 
 import rlloop
@@ -41,7 +41,7 @@ def played(plant, controller, seeds=SEEDS):
     return operate(plant, start, seeds)
 
 
-@pytest.mark.parametrize(("name", "most"), [("Batch", 0.9), ("Column", 0.8), ("Building", 1.1), ("HeatPump", 1.1)])
+@pytest.mark.parametrize(("name", "most"), [("Batch", 0.9), ("Column", 0.8), ("Building", 1.1), slow("HeatPump", 1.1)])
 def test_it_is_about_as_good_as_the_tuned_baseline_or_better(name, most, run_of):
     plant, seeds = SUITE[name], range(10) if name == "HeatPump" else SEEDS  # one switch more or less tells on two
     (cost, violations), (baseline, _) = (
@@ -121,7 +121,9 @@ def test_priorities_rank_any_size_of_violation_on_known_dynamics():
         assert 0.5 <= sign * controller.act([0, 0])[0] < 0.55
 
 
-@pytest.mark.parametrize(("name", "kind"), [("Batch", "c"), ("HeatPump", "c"), ("Building", "c"), ("HeatPump", "onnx")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("Batch", "c"), ("HeatPump", "c"), ("Building", "c"), slow("HeatPump", "onnx")]
+)
 def test_an_export_costs_what_python_does(name, kind, run_of):
     brief = ["planner.iterations=1", "planner.solver_iterations=2", "planner.horizon=4"] * (kind == "onnx")  # to trace
     call(deploy, f"run={run_of(name)}", "out=out", f"format={kind}", "preview=true", *brief)
@@ -154,6 +156,7 @@ class Announced(gym.Wrapper):
         return *self.env.step(action)[:4], {"preview": {1: self.env.preview()["SP"]}}
 
 
+@pytest.mark.slow
 def test_an_envs_preview_is_used_in_training_and_evaluation_and_resumes_exactly():
     write_log(Batch(rows=750), "log.csv")
     settings = [one for one in Batch().settings() if "env.action" not in one]

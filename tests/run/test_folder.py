@@ -134,6 +134,7 @@ def test_an_env_that_changes_the_directory_moves_no_path(tmp_path):
     assert not [file for file in (tmp_path / "deeper").rglob("*") if file.is_file()]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on file sizes")
 def test_a_disk_that_fills_at_any_point_gives_one_message():
     script = f"""

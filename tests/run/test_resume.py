@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import POINT, TINY, call, learn, refusal, spawn, training_state
+from helpers import POINT, TINY, call, learn, refusal, slow, spawn, training_state
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rlloop
@@ -49,8 +49,8 @@ def test_a_resumed_run_equals_an_unbroken_one(overrides):
     [
         ("SIGINT", 130, 35),
         ("SIGTERM", -signal.SIGTERM, 35),
-        ("SIGHUP", -signal.SIGHUP, 35),
-        ("exit", 3, 34),
+        slow("SIGHUP", -signal.SIGHUP, 35),
+        slow("exit", 3, 34),
         ("SIGKILL", -signal.SIGKILL, 15),
         ("raise", 1, 34),
     ],
