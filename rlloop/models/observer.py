@@ -16,7 +16,7 @@ from rlloop.models.nominal import ARX, NARX
 from rlloop.support.machine import readable
 
 GAIN = 0.02  # the share of each innovation that joins the disturbance estimate, at most
-UNUSUAL = 1.2  # the innovations' mean size, over their usual deviation, from which on the filter quickens
+UNUSUAL = 1.2  # the innovations' mean size, over their usual deviation, from which on the gain rises
 _SETTLING = 100  # readings after which a filter has forgotten its start
 
 

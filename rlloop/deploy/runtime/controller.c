@@ -378,7 +378,7 @@ static void observe(const float *obs, const float *previous, int first, float *z
         }
     }
     memcpy(z, estimate, sizeof estimate);
-    EACH(o, first ? 0 : OBSERVED * NOMINAL) { /* it quickens where the innovations are unusually large */
+    EACH(o, first ? 0 : OBSERVED * NOMINAL) { /* its gain rises where the innovations are unusually large */
         float share = 1, recent = GATED && GATE_WIDTHS[o] < LARGEST ? KEPT(SCALE) : 0;
         if (GATED && INTERVALS[GATED * o] == 1)
             share = square(fminf(UNUSUAL_ERRORS[o] / fmaxf(recent, 1e-30f), 1)) / fmaxf(OBSERVER_SPEED, 1);
