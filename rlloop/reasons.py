@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rlloop.agent.agent import Decision, Situation
+from rlloop.agent.agent import Agent, Decision, Situation
 from rlloop.build.parts import Parts
 from rlloop.models.intervals import COVERAGE, STARTLING
 
@@ -53,9 +53,7 @@ class Explainer:
         actions[0] = decision.action[0]  # the same, but for rounding
         plan = np.array([agent.actions.to_env(action) for action in actions])
         centre, width = agent.model.output(paths.states[1:, :, 0, 0, 0]).mean(1), paths.rewards.new_zeros(())
-        rejected = [
-            agent.names[i] if agent.names else int(i) for i in (agent.missed(decision.carry)[0] >= 1).nonzero()[0]
-        ]
+        rejected = _named(agent, agent.missed(decision.carry)[0] >= 1)
         before = None if rejected else before
         if parts.model and agent.problem.signals.periods:  # back in the reading's own turn, if it wraps
             start = parts.model.output(paths.states[0, 0, 0, 0, 0])
@@ -76,9 +74,7 @@ class Explainer:
         doubted = (*rejected, *["previous_action"] * (not read_back))
         if now.preview is not None and (used := agent.observe(now)[2].preview) is not None:
             doubted += ("preview",) * bool((used.isnan().cpu().numpy() & ~np.isnan(now.preview)).any())
-        mismatched = tuple(
-            agent.names[i] if agent.names else i for i in self._mismatched[:real].nonzero()[:, 0].tolist()
-        )
+        mismatched = _named(agent, self._mismatched[:real].numpy())
         return Reasons(action, plan, total, mean, low, high, bool(feasible[0]), novelty, surprise, doubted, mismatched)
 
     def _surprise(self, parts: Parts, before: Situation | None, now: Situation) -> float:
@@ -116,3 +112,8 @@ class Explainer:
         """An alarm lasts until the evidence has gone, so that it does not flicker."""
         self._evidence = (self._evidence + excess).clamp(0, _ALARM)
         self._mismatched = (self._evidence >= _ALARM) | (self._mismatched & (self._evidence > 0))
+
+
+def _named(agent: Agent, marked: np.ndarray) -> tuple[int | str, ...]:
+    """The columns where marked[O] is true, by name if they have any."""
+    return tuple(agent.names[i] if agent.names else i for i in marked.nonzero()[0].tolist())

@@ -71,9 +71,8 @@ class PredictorLearner(NominalLearner):
         posterior = self._posterior = self._posterior or Posterior.of(predictor, longer)
         windows = predictor.continued(record, new)
         self._identified = replace(identified, predictor=posterior.update(predictor, windows))
-        if (
-            not 0 < posterior.changes <= _ADAPTING
-        ):  # the errors of a model that is being replaced would widen the margins
+        # The errors of a model that is being replaced would widen the margins.
+        if not 0 < posterior.changes <= _ADAPTING:
             self._tally(identified.forecasts(predictor, record, new, self._horizon))
         assert isinstance(self._arx, NARX)
         self._identified.install(self._arx, longer, refitted=True)
