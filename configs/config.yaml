@@ -1,5 +1,5 @@
 # Every key and its default; docs/config.md explains them. The env preset comes last, so it wins.
-# `auto` is settled from the env's spaces: see rlloop/config/recipes.py.
+# `auto` is settled from the env's spaces, and plants and pictures have their own defaults: see rlloop/config/recipes.py.
 defaults:
   - _self_
   - planner: cem
@@ -62,13 +62,14 @@ limits:
 
 planner:
   horizon: auto
-  population: auto
-  iterations: auto
-  knots: auto
-  solver_iterations: auto
-  moves: auto
-  linearisations: auto
-  setpoint_rate: auto
+  population: 32
+  iterations: 2
+  offsets: true
+  knots: 0
+  solver_iterations: 0
+  moves: 12
+  linearisations: 0
+  setpoint_rate: null
   deadline_ms: null
 
 model:
@@ -77,58 +78,55 @@ model:
   kwargs: {}
   history: auto
   linear: auto
-  method: auto
-  observer_speed: auto
+  method: least_squares
+  observer_speed: 1.0
   resolution: auto
-  code: auto
+  code: 16
   members: auto
   hidden: auto
   particles: 1
-  sample_noise: auto
+  sample_noise: false
   updates: 2.0
   taper: auto
   batch_size: 128
-  learning_rate: auto
+  learning_rate: 0.004
   weight_decay: 0.01
 
 value:
-  kind: auto
   hidden: auto
+  layer_norm: true
   proposals: 8
-  horizon: auto
-  candidates: 4
-  imagined: auto
-  nudge: auto
-  imitation: auto
-  restraint: auto
-  pessimism: auto
+  horizon: 3
+  imagined: 0.6
+  divergence: 1.3
+  imitation: 0.25
+  pessimism: 0.25
   updates: auto
   batch_size: 128
-  learning_rate: auto
+  learning_rate: 0.002
 
 learn:
   every: 50
 
 explore:
   warmup: auto
-  episodes: auto
   correlation: auto
-  reach: auto
-  bonus: auto
-  noise: auto
+  bonus: 0.5
+  noise: null
   policy: null
 
 offline:
-  updates: auto
-  holdout: auto
-  penalty: auto
+  updates: 5000
+  holdout: 0.1
+  penalty: 1.0
+  cloning: 1.5
 
 buffer:
   capacity: 1_000_000
   device: ${device}
 
 eval:
-  every: auto
+  every: 10_000
   episodes: 10
   max_steps: null
   seed: 1000

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 from torch import Tensor
@@ -16,7 +15,7 @@ from rlloop.config.composition import amend, compose, resolve
 from rlloop.config.overrides import Overrides, key_of, listed
 from rlloop.config.recipes import Sizes
 from rlloop.config.schema import ON_REQUEST, Config, check_tracking, parse_config
-from rlloop.config.settling import filled_weights, settle
+from rlloop.config.settling import HORIZON_ALONE, filled_weights, settle
 from rlloop.controller import Controller
 from rlloop.envs.spaces import rebuild
 from rlloop.online_controller import Online
@@ -26,12 +25,11 @@ from rlloop.runner.online import Background, Inline, copy_run, open_run
 from rlloop.runner.task import EnvSource
 from rlloop.runner.training import train
 from rlloop.support.errors import UserError
-from rlloop.support.keys import dotted, under
+from rlloop.support.keys import under
 from rlloop.support.machine import computing
 from rlloop.training.loop import Callback
 
 _GOAL = ("reward", "termination", "discount", "terminal_reward", "forfeit")  # what the value was learned for
-_HORIZON_ALONE = 20  # the short horizon that goes with a leading actor is blind without it
 _MPC = ["env=gym", "value=none", "device=cpu", "planner.horizon=40", "planner.population=256", "planner.iterations=4"]
 
 
@@ -89,7 +87,7 @@ def load(path: str | Path, device: str = "cpu", overrides: Overrides = (), trust
     saved, keys = contents["config"], [key_of(override) for override in given]
     observation_space, action_space = map(rebuild, contents["spaces"])
     config = parse_config(amend(saved | {"device": str(device)}, given))
-    _refuse_changes(config, saved, keys)
+    _refuse_changes(keys)
     if not trust:
         _refuse_code(config, keys, path)
     if config.value.learned and not saved["value"]["learned"]:
@@ -100,9 +98,9 @@ def load(path: str | Path, device: str = "cpu", overrides: Overrides = (), trust
     if config.value.learned and (changed := [key for key in _GOAL if getattr(config, key) != saved[key]]):
         warnings.warn(f"the value was learned for another {changed[0]}, so planning goes without it", stacklevel=2)
         config.value.learned = False
-    blind = (config.value.leads and not config.value.learned) or (config.needs_search and not config.planner.horizon)
+    blind = saved["value"]["learned"] > config.value.learned or (config.needs_search and not config.planner.horizon)
     if blind and "planner.horizon" not in keys:
-        config.planner.horizon = max(config.planner.horizon, _HORIZON_ALONE)
+        config.planner.horizon = max(config.planner.horizon, HORIZON_ALONE)
     with computing(config.threads):
         parts = build_fastest(config, observation_space, action_space)
         parts.restore(contents)
@@ -141,13 +139,11 @@ def _with_defaults(overrides: list[str], defaults: list[str]) -> list[str]:
     return [*(default for default in defaults if key_of(default) not in keys), *overrides]
 
 
-def _refuse_changes(config: Config, saved: dict[str, Any], keys: list[str]) -> None:
+def _refuse_changes(keys: list[str]) -> None:
     """A network or the physics may be named again, where its class has moved or to vouch for it."""
-    old, new = dotted(saved), dotted(config.plain())
     for key in keys:
         free = under(key, ("model.network", "model.physics", "model.sample_noise", "model.observer_speed", *ON_REQUEST))
-        free |= key == "value.kind" and old[key] == new[key]
-        if under(key, ("model", "env", "signals", "value.hidden", "value.kind")) and not free:
+        if under(key, ("model", "env", "signals", "value.hidden", "value.layer_norm")) and not free:
             raise UserError(f"{key} cannot change at load time: the weights were learned with the saved setting")
 
 

@@ -57,6 +57,10 @@ class Steps(NamedTuple):
     known: Tensor  # [*,1] false at a logged end whose next observation was not kept
     mask: Tensor  # [*,1] false where a window has run out, and repeats its last step
     past: Tensor | None = None  # [*,history-1,O+V] earlier readings and actions, newest first; NaN before the first
+    logged: Tensor | None = None  # [*,1] true for a dataset's rows, and false for the agent's own
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Steps":
+        return Steps(*(None if column is None else function(column) for column in self))  # type: ignore[arg-type]
 
 
 class Context(NamedTuple):
@@ -148,8 +152,15 @@ class Sampler(Protocol):
     def added(self) -> int:
         """Rows ever stored, overwritten ones included."""
 
+    @property
+    def dataset_share(self) -> float:
+        """Of all that are stored."""
+
     def draw(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
         """Row numbers, with replacement."""
+
+    def replay(self, count: int, length: int, rng: Generator) -> Steps:
+        """Windows for the critics, in random order. A dataset keeps a share of them, however small it is."""
 
     def rows(self, rows: Tensor) -> Steps: ...
 

@@ -9,7 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 import rlloop
 from rlloop.agent.agent import Situation
-from rlloop.config.loader import CONFIG_DIR
+from rlloop.config.defaults import CONFIG_DIR
 from rlloop.run import checkpoint
 
 PLANNERS = ["cem", "icem", "mppi", "random"]

@@ -36,7 +36,7 @@ def test_pendulum_really_learns_and_the_run_shows_it(tmp_path):
 def test_the_wheel_trains_outside_the_checkout(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     zipfile.ZipFile(wheel).extractall("site")
-    script = "import rlloop.train, rlloop.config.loader as s; print(s.CONFIG_DIR); rlloop.train.main()"
+    script = "import rlloop.train, rlloop.config.defaults as s; print(s.CONFIG_DIR); rlloop.train.main()"
     result = spawn("-c", script, *TINY, "backend=torch", PYTHONPATH=str(tmp_path / "site"))
     assert result.returncode == 0 and str(tmp_path / "site/rlloop/configs") in result.stdout, result.stderr
 

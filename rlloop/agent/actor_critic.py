@@ -1,4 +1,4 @@
-"""A deterministic actor and twin critics, as in TD3 (Fujimoto et al., 2018). They give a plan's terminal value."""
+"""A Gaussian actor and twin critics, as in SAC (Haarnoja et al., 2018). They give a plan's terminal value."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,17 +7,18 @@ import torch
 from torch import Generator, Tensor
 
 from rlloop.envs.actions import Actions
-from rlloop.models.ensemble import Ensemble
+from rlloop.models.ensemble import Ensemble, log_std
 from rlloop.models.mlp import MLP
 
 _TEMPERATURE = 0.05  # of choices made with no search, in standard deviations of the value
-_SMOOTHING = 0.1  # noise on a target's action, so that a narrow false peak is not believed
+_CHOICE_NOISE = 0.7  # on a choice's columns, which are 2 apart: it overturns one in 50 of two choices, and 6% of four
+PRIOR_STD = 0.6  # of the Gaussian that the actor starts as, and is drawn towards: about a uniform action's
 
 
 class ActorCritic:
-    """Two critics of a state and an action, and a deterministic policy, on the ensemble's normalised states.
+    """Two critics of a state and an action, and a policy, on the ensemble's normalised states.
 
-    A state's value is that of the actor's action there.
+    The actor gives each column's mean and then its spread, and actions are clipped. A state's value is the mean's.
     """
 
     def __init__(
@@ -27,21 +28,27 @@ class ActorCritic:
         hidden: Sequence[int],
         rng: Generator,
         kernel: Callable[[MLP], MLP],
-        pessimism: float = 1.0,
-        norm: bool = False,
+        pessimism: float,
+        norm: bool,
     ) -> None:
         self.normalise, self.actions, size = model.normalise, actions, model.state_size
         self.pessimism, self.can_end = pessimism, model.can_end
         sizes = [size, *hidden, 1 + actions.size] if actions.groups else [size + actions.size, *hidden, 1]
         self.critics = kernel(MLP.random(2, sizes, model.device, rng, norm))
-        self.actor = kernel(MLP.random(1, [size, *hidden, actions.size], model.device, rng))
+        outputs = actions.size * (1 if actions.groups else 2)
+        self.actor = kernel(MLP.random(1, [size, *hidden, outputs], model.device, rng))
+        self.actor.layers[-1][1][:, actions.size :] = 1.0  # a deviation of about PRIOR_STD
         self._units = self.actor.params.new_tensor([0.0, 0.0, math.inf, -math.inf])
         # A value is centre + scale * output, within the range [low, high] that real rewards allow.
         self.centre, self.scale, self.low, self.high = self._units
-        self.summit = self._units.new_full((), math.inf)  # about the highest value of a real state, where that is kept
+        self._for_search = self._units.new_zeros(2)
+        # Values above the ceiling are too near the best to tell apart, and a planner would chase their errors.
+        # The offset cost is that of each squared unit by which a plan leaves the actor's, in units of `scale`.
+        self.ceiling, self.offset_cost = self._for_search
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"critics": self.critics.params, "actor": self.actor.params, "units": self._units, "summit": self.summit}
+        networks = {"critics": self.critics.params, "actor": self.actor.params}
+        return networks | {"units": self._units, "for_search": self._for_search}
 
     def __call__(self, z: Tensor, critics: MLP | None = None, rng: Generator | None = None) -> Tensor:
         """z[*,Z] -> [*]. For a target, give a copy of the critics, and a generator."""
@@ -63,13 +70,17 @@ class ActorCritic:
         value = torch.addcmul(self.centre, output, self.scale)
         return value.clamp(self.low, self.high).where(self.low <= self.high, 0.0)
 
-    def ceiling(self) -> Tensor:
-        """Values above this are too near the best to tell apart, and a planner would chase their errors."""
-        return (self.high.minimum(self.summit) - 0.5 * self.scale).maximum(self.low).where(self.low <= self.high, 0.0)
-
     def act(self, z: Tensor) -> Tensor:
-        """z[*,Z] -> [*,A], before snapping."""
-        return self.actor(self.normalise(z).flatten(0, -2).T)[0].T.unflatten(0, z.shape[:-1])
+        """z[*,Z] -> the mean[*,A], before snapping."""
+        return self.actor(self.normalise(z).flatten(0, -2).T)[0, : self.actions.size].T.unflatten(0, z.shape[:-1])
+
+    def deviation(self, z: Tensor) -> Tensor:
+        """z[M,Z] -> [M,A]"""
+        return self._policy(self.normalise(z).T)[1].T
+
+    def sample(self, z: Tensor, rng: Generator) -> Tensor:
+        """z[M,Z] -> normalised[M,A]"""
+        return self.actions.snap(self._drawn(self.normalise(z).T, rng).T)
 
     def widen_range(self, rewards: Tensor, dones: Tensor, discount: float) -> None:
         """Any return is a weighted mean of the rewards' worth if paid for ever, and of an end's reward."""
@@ -93,13 +104,21 @@ class ActorCritic:
             bias.div_(scale)
         self.centre.copy_(centre)
         self.scale.copy_(scale)
+        self.ceiling.copy_((self.high - 0.5 * scale).maximum(self.low))
 
     def _judge(self, critics: MLP, inputs: Tensor, rng: Generator | None) -> Tensor:
         """inputs[Z,M] -> each critic's output for the state, [2,1,M]"""
-        chosen = self.actor(inputs)[0].clamp(-1, 1)
-        if rng is not None:
-            chosen.add_(inputs.new_empty(chosen.shape).normal_(generator=rng), alpha=_SMOOTHING).clamp_(-1, 1)
-        return critics(torch.cat([inputs, chosen]))
+        chosen = self.actor(inputs)[0, : self.actions.size] if rng is None else self._drawn(inputs, rng)
+        return critics(torch.cat([inputs, chosen.clamp(-1, 1)]))
+
+    def _policy(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """inputs[Z,M] -> the mean and the deviation, each [A,M]"""
+        mean, spread = self.actor(inputs)[0].chunk(2)
+        return mean, log_std(spread).exp_()
+
+    def _drawn(self, inputs: Tensor, rng: Generator) -> Tensor:
+        mean, std = self._policy(inputs)
+        return torch.addcmul(mean, std, inputs.new_empty(mean.shape).normal_(generator=rng))
 
 
 class DiscreteActorCritic(ActorCritic):
@@ -132,6 +151,10 @@ class DiscreteActorCritic(ActorCritic):
     def _judge(self, critics: MLP, inputs: Tensor, rng: Generator | None) -> Tensor:
         outputs = critics(inputs)
         return (outputs * self.picks(self.greedy(outputs))).sum(1, keepdim=True)
+
+    def _policy(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        mean = self.actor(inputs)[0]
+        return mean, torch.full_like(mean, _CHOICE_NOISE)
 
 
 def perturbations(shape: tuple[int, ...], rng: Generator, device: torch.device) -> Tensor:

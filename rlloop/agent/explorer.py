@@ -19,6 +19,7 @@ Policy = Callable[[np.ndarray, np.ndarray], np.ndarray]  # obs[B,O], first[B] ->
 
 _DUE = 100.0  # more than any noise
 _FAR = 0.95  # the correlation of noise that is to reach distant states
+_SMOOTH = 0.5  # and of that on planned actions: white noise mostly cancels before a body has moved
 _DITHER, _SWITCHING = 0.1, 1.5  # of the changes of the noise, added to a user's policy: for a Box, and for choices
 _WARY = 0.3  # of a Box's dither, where there are limits: no model guards them yet
 
@@ -27,7 +28,6 @@ class Phase(NamedTuple):
     warming_up: bool = False
     guarded: bool = False  # whether an action that is expected to break a limit gives way to the planner's
     far: bool = False  # whether the warm-up's noise is slowed down
-    freedom: float = 1.0  # from 0, where planned actions keep within the warm-up's reach, to 1
     trusted: bool = False  # whether the model has clearly beaten predicting no change, on rows that were new to it
     ready: bool = True  # whether the planner may act on it
     proven: bool = False  # whether it learned from data that showed what the actions do, and needs no caution
@@ -38,7 +38,7 @@ class Phase(NamedTuple):
 class Exploration:
     correlation: float = 0.0
     bonus: float = 0.0
-    noise: float = 0.0
+    noise: float | None = 0.0  # None for the actor's own deviation
     reach: float = 1.0  # the deviation of the warm-up's noise
     policy: Policy | None = None
     visit_counts: VisitCounts | None = None
@@ -77,17 +77,16 @@ class Explorer:
                 self._next_region = exploration.trust_region.next(self._region, z, last, first, phase.trusted)
         if wanders:
             obs = self._believed(now.obs, carry, z)
-            correlation = max(exploration.correlation, phase.far * _FAR)
-            action = self._wandered(now._replace(obs=obs), seed, correlation, explore, cautious)
+            action = self._wandered(now._replace(obs=obs), seed, phase.far, explore, cautious)
             decision = Decision(action, now.last.plan, carry, {})
         else:
             began = time.perf_counter()
             decision = self._planned(now, seed, exploration.bonus * explore, followed, cautious)
             decision.stats["latency_ms"] = np.array([1e3 * (time.perf_counter() - began)])
-            if not (exploration.noise and explore):
+            if exploration.noise == 0 or not explore:
                 return decision
-            share = phase.noise * (min(self._next_region.reach / exploration.noise, 1) if cautious else 1)
-            action = self._shaken(now.obs, decision.action, seed, phase.freedom, share)
+            size = self._deviation(now).clamp_max(self._next_region.reach if cautious else math.inf)
+            action = self._shaken(now, decision.action, seed, phase.noise * size)
         action = agent.constrained(action, now, decision.carry)
         # Far from the limits, an untrusted model's wide margins would only push the plant about.
         guarded = phase.guarded and (not cautious or phase.trusted or self._next_region.near)
@@ -158,12 +157,11 @@ class Explorer:
         action = np.where(self._choices.numpy(), decision.action, codec.decode(normalised).numpy())
         return decision._replace(action=self.agent.constrained(action, now, decision.carry))
 
-    def _wandered(self, now: Situation, seed: int, correlation: float, explore: bool, cautious: bool) -> np.ndarray:
+    def _wandered(self, now: Situation, seed: int, far: bool, explore: bool, cautious: bool) -> np.ndarray:
         codec, first = self._actions, torch.from_numpy(now.first)[:, None]
-        fresh = torch.empty_like(self._noise).normal_(generator=torch.Generator().manual_seed(seed))
-        self._next_noise = torch.where(first, fresh, correlation * self._noise + math.sqrt(1 - correlation**2) * fresh)
+        self._draw(now, seed, max(self.exploration.correlation, far * _FAR))
         if self.exploration.policy is None:
-            normalised = self.exploration.reach * self._next_noise
+            normalised = self._next_noise * (1.0 if far or cautious else self.exploration.reach)
             if not explore:
                 normalised = self._position(now).nan_to_num(0.0)
             elif cautious:
@@ -176,12 +174,23 @@ class Explorer:
             codec.encode(torch.from_numpy(self.exploration.policy(now.obs, now.first))) + dither
         ).numpy()
 
-    def _shaken(self, obs: np.ndarray, action: np.ndarray, seed: int, freedom: float, share: float) -> np.ndarray:
+    def _draw(self, now: Situation, seed: int, correlation: float) -> None:
+        """The next standard normal noise, which follows the last within an episode."""
+        fresh = torch.empty_like(self._noise).normal_(generator=torch.Generator().manual_seed(seed)).numpy()
+        following = correlation * self._noise.numpy() + math.sqrt(1 - correlation**2) * fresh
+        self._next_noise = torch.from_numpy(np.where(now.first[:, None], fresh, following))
+
+    def _deviation(self, now: Situation) -> torch.Tensor:
+        """[B,A], or one number"""
+        if self.exploration.noise is not None:
+            return torch.tensor(self.exploration.noise)
+        assert self.agent.value is not None
+        return self.agent.value.deviation(self.agent.observe(now)[1]).cpu()
+
+    def _shaken(self, now: Situation, action: np.ndarray, seed: int, size: torch.Tensor) -> np.ndarray:
         """action[B,V] plus noise on the normalised scale."""
-        codec, noise = self._actions, np.random.default_rng(seed).standard_normal(self._noise.shape, np.float32)
-        normalised = codec.encode(torch.from_numpy(action)) + torch.from_numpy(share * self.exploration.noise * noise)
+        self._draw(now, seed, _SMOOTH)
+        normalised = torch.addcmul(self._actions.encode(torch.from_numpy(action)), size.float(), self._next_noise)
         if self.exploration.visit_counts:
-            normalised += _DUE * self.exploration.visit_counts.neglected(obs)
-        if (bound := self.exploration.reach + freedom * (1 - self.exploration.reach)) < 1 and not codec.groups:
-            normalised.clamp_(-bound, bound)
-        return codec.decode(normalised).numpy()
+            normalised += _DUE * self.exploration.visit_counts.neglected(now.obs)
+        return self._actions.decode(normalised).numpy()

@@ -13,7 +13,7 @@ from rlloop.problem.problem import Problem
 from rlloop.protocols import Context, Later, Trajectories
 from rlloop.support.machine import readable
 
-TIE = 1e-3  # the cost of leaving the actor's plan, in standard deviations of the value
+TIE = 1e-3  # the least cost of leaving the actor's plan, in standard deviations of the value
 
 
 @dataclass
@@ -64,7 +64,7 @@ class ExpectedReturn:
         returns = (discounts * (rewards if dead is None else rewards.masked_fill_(dead[:-1], 0))).sum(0)
         if self.value is not None:
             last = (later or self.value)(paths.states[-1])
-            last = last.clamp_max(self.value.ceiling()) if capped else last
+            last = last.clamp_max(self.value.ceiling) if capped else last
             returns.add_(last if dead is None else last.masked_fill(dead[-1], 0), alpha=self.problem.discount**horizon)
         return returns
 

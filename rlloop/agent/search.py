@@ -96,9 +96,9 @@ class Search:
             scores = self.objective(paths, optimism, not self.offsets, context)
             if known is None or value is None or self.knots:
                 return scores
-            # Ties go to the actor. Where every safe plan scores the same, a free search drifts to the edge.
-            apart = candidates if self.offsets else candidates - known[:, :1]
-            return scores.addcmul(apart.square().mean((2, 3)), value.scale, value=-TIE)
+            # The control cost of MPPI (Williams et al., 2017). A free search would mostly find the critics' errors.
+            apart = (candidates if self.offsets else candidates - known[:, :1]).flatten(2)
+            return scores - apart.square().sum(2) * (value.scale * (value.offset_cost + TIE / apart.shape[2]))
 
         action, plan, stats = self._run(objective, plan, rng, known, monitor)
         if self.knots and reference is not None:

@@ -26,7 +26,7 @@ _NO_VALUE = (
     False,
     np.zeros(4, np.float32),
     np.float32(0),
-    np.zeros(1, np.float32),
+    np.zeros(2, np.float32),
 )
 
 
@@ -54,7 +54,7 @@ class FusedCEM:
                 net.norm,
                 units,
                 np.float32(value.pessimism),
-                value.summit.view(1).numpy(),
+                value.tensors()["for_search"].numpy(),
             )
         numbers = np.array(
             [problem.discount, problem.terminal_reward, problem.steps_forfeited * (problem.forfeit is not None)],

@@ -4,14 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlloop.agent.actor_critic import PRIOR_STD
 from rlloop.backends.fused_mlp import FusedOptimiser
 from rlloop.backends.kernels.learn import fit_dynamics, fit_value
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN
-from rlloop.training.losses import HUBER
+from rlloop.training.losses import SOFTNESS
+
+_CONSTANTS = np.array([LOG_STD_LOW, LOG_STD_SPAN, PRIOR_STD, SOFTNESS], np.float32)
 
 
-def dynamics_steps(optimiser: FusedOptimiser, tables: Tensor, rates: Tensor, loss_weights: Tensor | None) -> Tensor:
-    say = np.ones(optimiser.net.sizes[-1], np.float32) if loss_weights is None else loss_weights.numpy().ravel()
+def dynamics_steps(optimiser: FusedOptimiser, tables: Tensor, rates: Tensor, loss_weights: Tensor) -> Tensor:
+    say = loss_weights.numpy().ravel()
     return torch.tensor(fit_dynamics(*optimiser.arrays, tables.numpy(), rates.numpy(), say, LOG_STD_LOW, LOG_STD_SPAN))
 
 
@@ -19,10 +22,11 @@ def value_steps(
     critics: FusedOptimiser,
     actor: FusedOptimiser,
     tables: Tensor,
-    actor_batches: Tensor,
+    noise: Tensor,
     rates: Tensor,
+    weights: Tensor,
     groups: list[int],
-    *pulls: float,
+    delay: int,
 ) -> Tensor:
-    arrays = (tables.numpy(), actor_batches.numpy(), rates.numpy(), np.array(groups, np.int64))
-    return torch.from_numpy(fit_value(*critics.arrays, *actor.arrays, *arrays, HUBER, *pulls))
+    arrays = (tables.numpy(), noise.numpy(), rates.numpy(), weights.numpy(), np.array(groups, np.int64))
+    return torch.from_numpy(fit_value(*critics.arrays, *actor.arrays, *arrays, delay, _CONSTANTS))

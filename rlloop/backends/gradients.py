@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlloop.agent.actor_critic import PRIOR_STD
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN
 from rlloop.protocols import Loss
 from rlloop.training import losses
 
 
 def _dynamics(
-    out: Tensor, targets: Tensor, dones: Tensor, weights: Tensor, loss_weights: Tensor | None
+    out: Tensor, targets: Tensor, dones: Tensor, weights: Tensor, loss_weights: Tensor
 ) -> tuple[Tensor, Tensor]:
     mean, logit, raw = out.split([targets.shape[1], 1, targets.shape[1]], 1)
     gate = raw.sigmoid()
@@ -28,7 +29,7 @@ def _dynamics(
     raw_grad = (weights - square).mul_(std).mul_(torch.addcmul(gate, gate, gate, value=-1)).mul_(LOG_STD_SPAN)
     logit_grad = logit.clamp_min(-30).sigmoid_().sub_(dones)  # lower logits would make slow denormals
     grad = torch.cat([miss, logit_grad, raw_grad], 1)
-    return grad if loss_weights is None else grad.mul_(loss_weights), figure
+    return grad.mul_(loss_weights), figure
 
 
 def _squared(out: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,23 +39,34 @@ def _squared(out: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 def _critic(out: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     miss = out - targets
-    return miss.clamp(-losses.HUBER, losses.HUBER).mul_(weights), miss.square_().mul_(weights).mean()
-
-
-def _choice(out: Tensor, picks: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    miss = (out * picks).sum(1, keepdim=True).sub_(targets)
     weighted = miss * weights
-    return weighted * picks, miss.mul_(weighted).mean()
+    return weighted, miss.mul_(weighted).mean()
+
+
+def _choice(
+    out: Tensor, picks: Tensor, targets: Tensor, weights: Tensor, cloning: Tensor, groups: list[int]
+) -> tuple[Tensor, Tensor]:
+    weighted, figure = _critic((out * picks).sum(1, keepdim=True), targets, weights)
+    grad, policy = weighted * picks, [own.softmax(1) for own in (out[:, 1:] / losses.SOFTNESS).split(groups, 1)]
+    grad[:, 1:].addcmul_(torch.cat(policy, 1).sub_(picks[1:]), cloning)
+    return grad, figure
 
 
 def _actor(
-    chosen: Tensor, critics: Any, states: Tensor, taken: Tensor, cloning_weight: float, action_penalty: float
+    out: Tensor, critics: Any, states: Tensor, noise: Tensor, taken: Tensor, cloning: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
-    values, tape = critics.taped(torch.cat([states, chosen[0].clamp(-1, 1)]))
-    gradient = critics.input_gradient(tape, torch.ones_like(values))[:, len(states) :].sum(0)
-    size = gradient.abs()
-    pulls = (chosen * (cloning_weight + action_penalty)).sub_(taken, alpha=cloning_weight)
-    return (chosen * size).sub_(gradient).addcmul_(pulls, size.mean()), -values.mean()
+    mean, raw = out[0].chunk(2)
+    gate = raw.sigmoid()
+    spread = gate * LOG_STD_SPAN + LOG_STD_LOW
+    std = spread.exp()
+    drawn = torch.addcmul(mean, std, noise)
+    values, tape = critics.taped(torch.cat([states, drawn.clamp(-1, 1)]))
+    gradient = critics.input_gradient(tape, torch.ones_like(values))[:, len(states) :].mean(0)
+    size, inside, pull = gradient.abs().mean(), gradient * (drawn.abs() <= 1), weights[0] / PRIOR_STD**2
+    mean_grad = (mean - taken).mul_(cloning * size).addcmul_(mean, pull * weights[1]).sub_(inside)
+    raw_grad = (std * pull - inside * noise).mul_(std).sub_(weights[0]).mul_((gate - gate * gate) * LOG_STD_SPAN)
+    divergence = losses.kl_divergence(weights[1] * mean.square(), spread)
+    return torch.cat([mean_grad, raw_grad])[None], torch.stack([-values.mean(), divergence.mean(), spread.mean(), size])
 
 
 GRADIENTS: dict[Loss, Callable[..., tuple[Tensor, Tensor]]] = {

@@ -59,7 +59,8 @@ class TrimmedRollout:
         with _tensor_cores():
             for h in range(horizon):
                 if actor:
-                    chosen[h] = self._actions.snap(chosen[h] + actor(states[h].flatten(0, 3).T)[0].T.unflatten(0, rows))
+                    own = actor(states[h].flatten(0, 3).T)[0, :n_action]
+                    chosen[h] = self._actions.snap(chosen[h] + own.T.unflatten(0, rows))
                 hidden = x[h].flatten(1, 3)
                 for weight in self._weights[:-1]:
                     hidden = silu(torch.bmm(hidden, weight), inplace=True)

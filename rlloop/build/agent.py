@@ -86,7 +86,7 @@ def build(
             learned.observer.speed = config.model.observer_speed
             learned.observer.gate = make_gate(config, observation_space, signals, ranges, learned.observer.arx)
         if config.value.learned:
-            settings = (config.value.hidden, rng, backend.network, config.value.pessimism, config.value.leads)
+            settings = (config.value.hidden, rng, backend.network, config.value.pessimism, config.value.layer_norm)
             value = (DiscreteActorCritic if actions.groups else ActorCritic)(learned, actions, *settings)
         if config.forfeit and not config.terminal_reward and problem.learned_reward:
             problem = replace(problem, forfeit=learned.forfeit)
@@ -111,7 +111,7 @@ def _search(config: Config, objective: ExpectedReturn, violations: Violations, b
     if not horizon and config.needs_search:
         raise UserError("planner.horizon=0 acts on the value alone: it takes no limit, move cost or planner of yours")
     # The actor acts inside the rollout, where no constraint on actions reaches it.
-    offsets = config.value.learned and config.value.leads and not (problem.on_actions or actions.groups)
+    offsets = config.value.learned and settings.offsets and not (problem.on_actions or actions.groups)
     if settings.knots and horizon and not offsets:
         if not isinstance(actions, BoxActions):
             raise UserError("planner.knots needs Box actions: set it to 0")

@@ -1,7 +1,7 @@
 """From settings to the dynamics model."""
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Generator
 
 from rlloop.build.user_code import make_network, make_physics
@@ -9,7 +9,7 @@ from rlloop.config.schema import Config
 from rlloop.data.roles import Roles
 from rlloop.envs.actions import Actions
 from rlloop.envs.columns import Columns
-from rlloop.envs.spaces import is_discrete, leaves
+from rlloop.envs.spaces import discrete_columns
 from rlloop.models.encoder import Encoder
 from rlloop.models.ensemble import Ensemble, Heads
 from rlloop.models.gate import Gate
@@ -53,7 +53,7 @@ def make_model(
 def make_gate(config: Config, space: Space, signals: Roles, ranges: Ranges, arx: ARX) -> Gate | None:
     if not config.has_signals or config.signals.max_missing is None:
         return None
-    flags = np.concatenate([np.full(spaces.flatdim(leaf), is_discrete(leaf)) for leaf in leaves(space)])
+    flags = discrete_columns(space)
     judged = np.isin(np.arange(len(flags)), signals.outputs) & ~flags
     return Gate(ranges, judged, config.signals.max_missing, arx.intervals if isinstance(arx, NARX) else None)
 

@@ -51,9 +51,7 @@ def check_agent(config: Config, observed: int, action_size: int, batch: int, dev
     }
     if value.learned:
         learning = network(3, value.hidden, value.batch_size) + 20 * value.batch_size * value.horizon * features
-        needs["value.hidden, value.batch_size, value.horizon or value.candidates"] = learning + imagined(
-            value.batch_size * value.candidates, value.horizon
-        )
+        needs["value.hidden, value.batch_size or value.horizon"] = learning + imagined(4 * value.batch_size, 1)
         needs["value.proposals"] = imagined(batch * value.proposals, planner.horizon)
     largest = max(needs, key=needs.__getitem__)
     check_memory(4 * sum(needs.values()), device, "this config", f"lower {largest}")

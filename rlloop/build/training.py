@@ -12,18 +12,19 @@ from rlloop.config.recipes import Sizes
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.frames import FrameBuffer
 from rlloop.data.sampler import Uniform
+from rlloop.envs.spaces import discrete_columns
 from rlloop.identification.learner import NominalLearner
 from rlloop.identification.predictor_learner import PredictorLearner
 from rlloop.models.nominal import NARX
-from rlloop.training.actor_critic import ActorCriticLearner
+from rlloop.training.actor_critic import GROUP, ActorCriticLearner, Settings
 from rlloop.training.calibration import Calibration
 from rlloop.training.dynamics import DynamicsLearner
 from rlloop.training.encoder import EncoderLearner
 from rlloop.training.experience import Experience
 from rlloop.training.idling import Idling
-from rlloop.training.one_step_expansion import OneStepExpansion
+from rlloop.training.predictability import Predictability
+from rlloop.training.regularisation import Regularisation
 from rlloop.training.schedule import Schedule
-from rlloop.training.spikes import Spikes
 from rlloop.training.trainer import Learning
 from rlloop.training.value_expansion import ValueExpansion
 
@@ -35,12 +36,14 @@ def make_learning(parts: Parts, buffer: ReplayBuffer, policy: Policy | None = No
     if policy is None and explore.policy is not None:
         policy = UserPolicy(explore.policy, parts.observation_space, parts.actions, config.num_envs)
     categorical = Sizes.of(parts.observation_space, parts.actions.space).categorical
-    visit_counts = VisitCounts(agent.actions.size, agent.actions.width) if categorical and explore.noise else None
+    # An actor's deviation knows nothing of equipment.
+    noise = 0.0 if explore.noise is None and (agent.value is None or config.is_guarded) else explore.noise
+    visit_counts = VisitCounts(agent.actions.size, agent.actions.width) if categorical and noise != 0 else None
     limited, (model, value) = bool(agent.problem.on_states), build_learners(parts)
     region = TrustRegion(parts.violations.slack, explore.warmup // config.num_envs) if limited and not policy else None
-    exploration = Exploration(
-        explore.correlation, explore.bonus, explore.noise, explore.reach, policy, visit_counts, limited, region
-    )
+    # The warm-up's noise has about one length, however many actions share it: a body thrown over learns little.
+    reach = 1.0 if config.model.linear else agent.actions.width**-0.5
+    exploration = Exploration(explore.correlation, explore.bonus, noise, reach, policy, visit_counts, limited, region)
     source, encoder = Uniform(buffer, history=agent.model.history), None
     if parts.encoder and isinstance(buffer, FrameBuffer):
         encoder = EncoderLearner(parts.encoder, buffer, parts.actions, config.model.updates / 2)
@@ -65,9 +68,8 @@ def make_learning(parts: Parts, buffer: ReplayBuffer, policy: Policy | None = No
         idling=None if config.dataset else Idling(experience, agent.actions.size),
         encoder=encoder,
     )
-    explorer, patient = Explorer(agent, config.num_envs, config.seed, exploration), config.value.leads
-    patient &= not (explore.bonus and config.planner.horizon)  # a search can follow the members' disagreement
-    return Learning(explorer, schedule, explore.warmup, explore.episodes, patient)
+    patient = not (explore.bonus and config.planner.horizon)  # a search can follow the members' disagreement
+    return Learning(Explorer(agent, config.num_envs, config.seed, exploration), schedule, explore.warmup, patient)
 
 
 def experience_of(parts: Parts) -> Experience:
@@ -78,24 +80,32 @@ def experience_of(parts: Parts) -> Experience:
 def build_learners(parts: Parts) -> tuple[DynamicsLearner, ActorCriticLearner | None]:
     config, model, experience = parts.config, parts.model, experience_of(parts)
     assert model is not None
-    m, value = config.model, _value_learner(parts, experience)
-    settings = (experience, parts.backend, m.batch_size, m.learning_rate, m.weight_decay)
+    m, predictability = config.model, Predictability(model, _continuous(parts))
+    value = _value_learner(parts, experience, predictability)
+    settings = (experience, parts.backend, m.batch_size, m.learning_rate, m.weight_decay, predictability)
     if model.nominal:
         arguments = (model, parts.agent.imagination, config.planner.horizon, *settings)
         if isinstance(model.arx, NARX) and parts.intervals:
             return PredictorLearner(parts.intervals, m.sample_noise, *arguments), value
         return NominalLearner(*arguments), value
-    return DynamicsLearner(model, *settings, Spikes(model) if config.value.leads and not model.encoder else None), value
+    return DynamicsLearner(model, *settings), value
 
 
-def _value_learner(parts: Parts, experience: Experience) -> ActorCriticLearner | None:
-    v, agent, value = parts.config.value, parts.agent, parts.value
+def _continuous(parts: Parts) -> torch.Tensor:
+    """[O]. With pictures, none counts: each burst of the encoder's learning moves the states."""
+    assert parts.model is not None
+    if parts.encoder:
+        return torch.zeros(parts.model.heads.reward, dtype=torch.bool, device=parts.model.device)
+    return torch.tensor(~discrete_columns(parts.observation_space), device=parts.model.device)
+
+
+def _value_learner(parts: Parts, experience: Experience, predictability: Predictability) -> ActorCriticLearner | None:
+    config, v, agent, value = parts.config, parts.config.value, parts.agent, parts.value
     if value is None:
         return None
-    settings = (parts.config.discount, v.batch_size, v.horizon, v.learning_rate, (v.imitation, v.restraint))
-    imagining, expansion, one_step = (agent.imagination, agent.objective, v.imagined), None, None
-    if v.imagined and v.nudge:
-        one_step = OneStepExpansion(*imagining, v.nudge, None if v.restraint else value.can_end)
-    elif v.imagined:
-        expansion = ValueExpansion(value, *imagining, v.horizon, v.candidates)
-    return ActorCriticLearner(value, experience, parts.backend, *settings, expansion, one_step)
+    settings = Settings(config.discount, v.batch_size, v.horizon, v.learning_rate)
+    regularisation = Regularisation(value, v.divergence, v.imitation, config.offline.cloning)
+    imagining = (agent.imagination, agent.objective, predictability, v.imagined, GROUP * (v.batch_size // 2))
+    return ActorCriticLearner(
+        value, experience, parts.backend, settings, regularisation, ValueExpansion(value, *imagining)
+    )

@@ -25,7 +25,8 @@ def launch(arguments: Sequence[str]) -> None:
     parser = _parser()
     flags = parser.parse_intermixed_args(arguments)
     with _making_folders(), using_hydra():
-        app, name = Hydra("rlloop", Loader(flags.config_dir, flags.config_path)), flags.config_name
+        loader = Loader(flags.config_dir, flags.config_path, bool(flags.cfg or flags.help or flags.info))
+        app, name = Hydra("rlloop", loader), flags.config_name
         if flags.shell_completion:
             return app.shell_completion(name, flags.overrides)
         sweep = flags.multirun or app.get_mode(name, prepare(flags.overrides)) == RunMode.MULTIRUN
@@ -34,7 +35,7 @@ def launch(arguments: Sequence[str]) -> None:
             (app.app_help if flags.help else app.hydra_help)(name, parser, flags)
         elif flags.cfg:
             if flags.cfg != "hydra" and flags.package is None:
-                print("# auto: settled when the run starts, and recorded in its folder")
+                print("# auto: settled when the run starts. Plants and pictures have their own defaults: see docs/config.md")
             app.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
         elif flags.info:
             app.show_info(flags.info, name, overrides)

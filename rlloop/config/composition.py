@@ -17,9 +17,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rlloop.config.defaults import left_open
 from rlloop.config.loader import Loader
 from rlloop.config.overrides import added, key_of, prepare
-from rlloop.config.recipes import left_open
 from rlloop.config.schema import PlannerConfig
 from rlloop.planners._names import NAMES
 from rlloop.run.folder import saved_config
@@ -46,7 +46,7 @@ def to_plain(composed: DictConfig) -> Tree:
     written = cast(Tree, OmegaConf.to_container(composed))
     for name in re.findall(r"\$\{\.*([\w.]+)\}", str(written)):
         for key in (key for key in left_open(written) if f".{key}".endswith(f".{name}")):
-            raise UserError(f"${{{name}}} refers to {key}, which is auto until the run starts: give {key} a value")
+            raise UserError(f"${{{name}}} refers to {key}, which is open until the run starts: give {key} a value")
     with plain_errors():
         return cast(Tree, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
 

@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from typing import cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository, IConfigRepository
@@ -10,20 +11,26 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.default_element import ResultDefault
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from rlloop.config.defaults import CONFIG_DIR, OVERRIDABLE
 from rlloop.support.errors import UserError
+from rlloop.support.keys import dotted
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_DEFAULTS = {"config": "", "planner/cem": "planner."}  # the files that hold them, and where their keys land
 # Built-in files do not change while a process runs, and reading and merging them is most of a call of `configure`.
 _PARSED: dict[tuple, ConfigResult | None] = {}
 _MERGED: dict[tuple | None, DictConfig] = {}
 
 
 class Loader(ConfigLoaderImpl):
-    def __init__(self, config_dir: str | None = None, config_path: str | None = None) -> None:
-        """As the flags of the same names: a folder to search as well, and one to search instead."""
+    def __init__(self, config_dir: str | None = None, config_path: str | None = None, to_show: bool = False) -> None:
+        """As the flags of the same names: a folder to search as well, and one to search instead.
+
+        Unless it is `to_show` them, the overridable defaults are left at `auto`, which tells them from a user's values.
+        """
+        self._to_show = to_show
         search_path = create_config_search_path(str(_PACKAGE / (config_path or CONFIG_DIR)))
         if config_dir is not None:
             if not (folder := Path(config_dir).expanduser().absolute()).is_dir():
@@ -35,12 +42,23 @@ class Loader(ConfigLoaderImpl):
     def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
         results = [repo.load_config(str(one.config_path)) for one in defaults]
         key = tuple((one.config_path, one.package) for one in defaults) if all(map(_is_built_in, results)) else None
+        key = None if self._to_show else key
         if key in _MERGED:
             return copy.deepcopy(_MERGED[key])
-        merged = super()._compose_config_from_defaults_list(defaults, copy.deepcopy(repo))  # it changes what it merges
+        repo = copy.deepcopy(repo)  # merging changes what it has loaded
+        for path in () if self._to_show else {str(one.config_path) for one in defaults} & _DEFAULTS.keys():
+            _leave_open(repo.load_config(path), _DEFAULTS[path])
+        merged = super()._compose_config_from_defaults_list(defaults, repo)
         if key is not None:
             _MERGED[key] = copy.deepcopy(merged)
         return merged
+
+
+def _leave_open(result: ConfigResult | None, prefix: str) -> None:
+    if result is not None and _is_built_in(result):
+        for key in dotted(cast(dict, OmegaConf.to_container(result.config))):
+            if prefix + key in OVERRIDABLE:
+                OmegaConf.update(result.config, key, "auto")
 
 
 def _is_built_in(result: ConfigResult | None) -> bool:

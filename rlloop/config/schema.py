@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import StrictBool
 
-from rlloop.config.recipes import PLAIN, left_open, with_settings
+from rlloop.config.defaults import PLAIN, left_open, with_settings
 from rlloop.data.signals import Signals
 from rlloop.data.tables import is_table
 from rlloop.planners._names import NAMES
@@ -63,6 +63,7 @@ class PlannerConfig:
     population: Positive
     iterations: Annotated[Whole, within(1, 10_000)]
     deadline_ms: Annotated[Number, within(1e-6)] | None
+    offsets: StrictBool
     knots: Annotated[Whole, within(0, 20)]
     solver_iterations: Annotated[Whole, within(0, 10_000)]
     moves: Annotated[Whole, within(1, 64)]
@@ -100,24 +101,17 @@ class ModelConfig:
 @dataclass
 class ValueConfig:
     learned: StrictBool
-    kind: Literal["state", "action"]
     hidden: Widths
+    layer_norm: StrictBool
     proposals: Count
     horizon: Annotated[Whole, within(1, 1000)]
-    candidates: Annotated[Whole, within(2)]
     imagined: Share
-    nudge: Weight
+    divergence: Annotated[Number, within(0.01, 10)]
     imitation: Weight
-    restraint: Weight
     pessimism: Share
     updates: Annotated[Number, within(0, 10_000)]
     batch_size: Annotated[Whole, within(2)]
     learning_rate: Rate
-
-    @property
-    def leads(self) -> bool:
-        """Whether the value does most of the work, and the search only corrects the actor."""
-        return self.kind == "action"
 
 
 @dataclass
@@ -143,11 +137,9 @@ class LearnConfig:
 @dataclass
 class ExploreConfig:
     warmup: Count
-    episodes: Count
     correlation: Share
-    reach: Weight
     bonus: Weight
-    noise: Weight
+    noise: Weight | None
     policy: str | None
 
 
@@ -156,6 +148,7 @@ class OfflineConfig:
     updates: Annotated[Whole, within(1, 1e9)]
     holdout: Annotated[Number, within(0, 0.5)]
     penalty: Weight
+    cloning: Weight
 
 
 @dataclass
@@ -208,7 +201,7 @@ class Config:
     buffer: BufferConfig
     eval: EvalConfig
     checkpoint: CheckpointConfig
-    auto: frozenset[str] = field(default=frozenset(), init=False, compare=False)  # keys that a recipe may set
+    auto: frozenset[str] = field(default=frozenset(), init=False, compare=False)  # keys that the user left open
     pixel_bytes: int = field(default=2, init=False, compare=False)  # the most for a number; a run's spaces store it
 
     @property

@@ -4,13 +4,14 @@ import copy
 import warnings
 from typing import Any
 
-from rlloop.config.recipes import TINY, Sizes, leading_recipe, picture_recipe, plant_recipe
+from rlloop.config.recipes import Sizes, budgets, categorical_recipe, picture_recipe, plant_recipe
 from rlloop.config.schema import MAY_CHANGE, Config, fixed_differences
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
 
 # The data may set these too, though they never show as `auto`.
 _FROM_DATA = {"signals.disturbances", "signals.max_missing", "signals.weights", "env.action_levels", "buffer.capacity"}
+HORIZON_ALONE = 20  # with no value to stand for the later steps
 
 
 def settle(
@@ -37,21 +38,13 @@ def settle(
         config.auto |= {"signals.weights"}
         found = found | {"signals.weights": weights}
         begun.pop("signals.weights", None)
-    if "value.kind" not in config.auto:  # whoever chooses a kind wants a value
-        plant.pop("value.learned", None)
     linear = config.model.history > 1 or config.limits.on_state or config.model.physics is not None
-    choices = {"value.kind": _best_kind(config, sizes), "model.linear": linear}
-    config = config.following({key: begun.get(key, choice) for key, choice in choices.items()} | plant | found)
-    if config.value.learned:
-        recipe = leading_recipe(sizes, config.env.action_repeat) if config.value.leads else {}
-        if not recipe.get("planner.horizon", 1) and config.needs_search:
-            del recipe["planner.horizon"], recipe["value.horizon"]
-        if "value.imagined" not in config.auto:  # whoever sets a share alone asks for rollouts
-            recipe.pop("value.nudge", None)
-        elif recipe.get("value.nudge") if "value.nudge" in config.auto else config.value.nudge:
-            recipe["value.imagined"] = 0.5
-        # A user's own warm-up is not drawn out.
-        config = config.following(recipe | found | ({} if "explore.warmup" in config.auto else {"explore.episodes": 0}))
+    recipe = budgets(sizes, config.env.action_repeat) | {"model.linear": linear}
+    valued = config.following(plant).value.learned
+    recipe |= {} if valued else {"planner.horizon": HORIZON_ALONE}
+    recipe |= categorical_recipe(config.needs_search) if sizes.categorical else {}
+    config = config.following(recipe | plant | found)
+    if valued:
         if config.discount == 1:
             raise UserError("discount must be below 1 with value=learned: lower it, or set value=none")
     elif plant:
@@ -81,9 +74,3 @@ def filled_weights(config: Config, defaults: list | None) -> list | None:
     if len(given) > 1 and given[0]:  # the others' defaults are relative to the first
         defaults = [weight * given[0] / (defaults[0] or 1) for weight in defaults]
     return [default if own is None else own for own, default in zip(given * count, defaults, strict=False)]
-
-
-def _best_kind(config: Config, sizes: Sizes) -> str:
-    """Real steps alone give the critics no guard against leaving a dataset."""
-    suits = config.value.learned and config.dataset is None
-    return "action" if suits and (sizes.total > TINY or sizes.categorical) else "state"

@@ -11,6 +11,7 @@ from rlloop.data.buffer import ReplayBuffer
 from rlloop.protocols import Steps
 
 _BLOCKS = 4  # a share that is held out of one long episode comes in about this many blocks
+_KEPT = 0.25  # the least share of the critics' rows that a dataset gets
 
 
 def held_out(episodes: list[int], share: float, rng: Generator) -> Tensor:
@@ -35,6 +36,7 @@ class Uniform:
     ) -> None:
         """`read` turns stored observations[*,*] into those that the model takes."""
         self._buffer, self._pool, self._history, self._read = buffer, pool, history, read
+        self.logged = 0  # the first rows ever added came from a dataset
         self._before: dict[int, Tensor] = {}  # each row's predecessor, by the count of rows added; shared with parts
 
     def __len__(self) -> int:
@@ -49,6 +51,19 @@ class Uniform:
             return self._buffer._draw(math.prod(shape), rng).view(shape)
         return self._pool[torch.randint(len(self), shape, generator=rng, device=rng.device).to(self._pool.device)]
 
+    @property
+    def dataset_share(self) -> float:
+        return self._logged_left / max(self._buffer.size, 1)
+
+    def replay(self, count: int, length: int, rng: Generator) -> Steps:
+        starts, left, first = self.draw((count,), rng), self._logged_left, self.added - self._buffer.size
+        if 0 < (share := self.dataset_share) < _KEPT:
+            chances = torch.rand(count, generator=rng, device=rng.device).to(starts.device)
+            logged = first + torch.randint(left, (count,), generator=rng, device=rng.device).to(starts.device)
+            starts = logged.where(chances < (_KEPT - share) / (1 - share), starts)
+        steps = self.windows(starts, length)
+        return steps._replace(logged=((starts >= first) & (starts < first + left))[:, None, None])
+
     def rows(self, rows: Tensor) -> Steps:
         known = ~self._buffer._next_missing.index_select(0, rows)
         states, actions, rewards, next_states, dones = self._buffer._gather(rows)
@@ -57,8 +72,9 @@ class Uniform:
 
     def windows(self, starts: Tensor, length: int) -> Steps:
         rows, mask = self._buffer._window_rows(starts, length)
-        steps = Steps(*(column.unflatten(0, rows.shape) for column in self.rows(rows.flatten()) if column is not None))
-        return steps._replace(mask=mask[..., None])
+        return (
+            self.rows(rows.flatten()).map(lambda column: column.unflatten(0, rows.shape))._replace(mask=mask[..., None])
+        )
 
     def stretches(self, count: int, length: int) -> Steps:
         own = self._all()
@@ -86,6 +102,10 @@ class Uniform:
         order, episodes = self._buffer._by_episode()
         held = held_out(episodes, share, rng).to(order.device)
         return self._part(order[~held]), self._part(order[held])
+
+    @property
+    def _logged_left(self) -> int:
+        return max(self.logged - (self.added - self._buffer.size), 0)
 
     def _part(self, pool: Tensor) -> "Uniform":
         part = copy.copy(self)

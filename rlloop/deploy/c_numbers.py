@@ -139,7 +139,7 @@ def _value(portable: Portable) -> Numbers:
     known = value is not None and bool(value.low <= value.high)
     centre, scale, low, high = value.tensors()["units"].tolist() if value and known else [0.0] * 4
     if value and not portable.parts.agent.search.offsets:
-        high = float(value.ceiling())
+        high = min(float(value.ceiling), high)
     return {
         "VALUED": value is not None,
         "VALUE_LAYERS": len(value.actor.layers) if value else 1,
@@ -149,6 +149,7 @@ def _value(portable: Portable) -> Numbers:
         "CRITIC_PARAMS": value.critics.params if value else _NOTHING,
         "ACTOR_PARAMS": value.actor.params if value else _NOTHING,
         **{"VALUE_CENTRE": centre, "VALUE_SCALE": scale, "VALUE_LOW": low, "VALUE_HIGH": high, "TIE": TIE},
+        "OFFSET_COST": float(value.offset_cost) if value else 0.0,
         "PESSIMISM": max(float(model.can_end), value.pessimism if value else 0.0),
     }
 

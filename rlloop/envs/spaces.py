@@ -88,6 +88,11 @@ def is_discrete(space: spaces.Space) -> bool:
     return True
 
 
+def discrete_columns(space: spaces.Space) -> np.ndarray:
+    """[O]: whether each flattens to 0 or 1."""
+    return np.concatenate([np.full(spaces.flatdim(leaf), is_discrete(leaf)) for leaf in leaves(space)])
+
+
 def is_batch(space: spaces.Space, obs: Any) -> bool:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return next(is_batch(part, value) for part, value in _split(space, obs) if not _is_void(part))

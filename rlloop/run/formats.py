@@ -3,22 +3,28 @@
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-VERSION = 6
+VERSION = 7
 # Parts that an older checkpoint may lack. They start afresh, and the rows to come fill them.
-NEWER = ("intervals", "calibration", "idling", "expansion", "summit")
-REMOVED = ("planner.force_offsets", "value.real_weight")
+NEWER = ("intervals", "calibration", "idling", "expansion", "regularisation", "predictability")
+REMOVED = ["planner.force_offsets", "explore.episodes", "explore.reach"]
+REMOVED += [f"value.{name}" for name in ("real_weight", "kind", "candidates", "nudge", "restraint")]
+# Before format 7 these keys served other losses, so a run goes on with today's.
+_RELEARNED = {"horizon": 3, "imagined": 0.6, "divergence": 1.3, "imitation": 0.25}
+_SPREAD = 0.26  # the output that gives a deterministic actor a deviation of 0.2
 # Tensors' names before format 6, by how they began.
-_RENAMED = {"outlook.": "intervals.", "value.prior": "value.actor", "value.trials.": "value.expansion."}
+_RENAMED = {"outlook.": "intervals.", "value.prior": "value.actor"}
 _RENAMED |= {"model.slopes": "model.arx.coefficients", "model.spikes.loudness": "model.spikes.loss_weights"}
 _RENAMED |= {f"model.{name}": f"model.arx.{name}" for name in ("centre", "drift", "to_rest")}
 
 
 def upgrade(contents: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's contents. `version` stays that of the file."""
+    old = contents["config"]["value"] if "config" in contents else {}
     if "config" in contents:
         contents["config"] = upgrade_config(contents["config"])
     if contents["version"] < 5 and "signals.disturbances" in (found := contents.get("training", {}).get("found", {})):
@@ -34,10 +40,12 @@ def upgrade(contents: dict[str, Any]) -> dict[str, Any]:
         buffer = contents["training"]["buffer"]
         (size, observed), width = buffer["columns"]["states"].shape, buffer["columns"]["actions"].shape[1]
         buffer |= {"size": size, "observed": observed, "width": width}
-    if contents["version"] < 4 and "value.critics" in contents["weights"] and contents["config"]["value"]["imagined"]:
+    if contents["version"] < 4 and "value.critics" in contents["weights"] and old.get("kind", "state") == "state":
         _give_critics_actions(contents)
     if contents["version"] < 6:
         _rename(contents)
+    if contents["version"] < 7:
+        _one_algorithm(contents)
     return contents
 
 
@@ -46,13 +54,17 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     value, signals = config.get("value", {}), config.get("signals", {})
     tracks = signals.get("outputs") and signals["setpoints"] and not (config.get("reward") or signals["reward"])
     leads = value.get("kind") == "action"
+    if value and "divergence" not in value:
+        config = config | {
+            "value": value | _RELEARNED | {"updates": max(value["updates"], 4 * value["updates"] * (not leads))}
+        }
     added: dict[str, dict[str, Any]] = {
-        "value": {"kind": "state", "pessimism": 1.0, "imitation": 0.5 if leads else 30.0, "restraint": 0.0}
-        | {"imagined": 0.0 if leads else max(1 - value.get("real_weight", 0.1), 1e-6), "nudge": 0.0},
+        "value": {"pessimism": 1.0, "layer_norm": leads},
         "model": {"taper": 0, "network": None, "kwargs": {}, "history": 1, "linear": False}
         | {"resolution": 0, "code": 16, "physics": None, "method": "least_squares", "observer_speed": 1.0},
-        "explore": {"noise": 0.0, "episodes": 0, "reach": 1.0, "policy": None},
-        "planner": {"solver_iterations": 0, "knots": 0, "deadline_ms": None}
+        "explore": {"noise": 0.0, "policy": None},
+        "offline": {"cloning": 0.0},
+        "planner": {"solver_iterations": 0, "knots": 0, "deadline_ms": None, "offsets": leads}
         | {"moves": 12, "linearisations": 0, "setpoint_rate": None},
         "signals": {role: [] for role in ("outputs", "setpoints", "disturbances", "prices", "actions")}
         | dict.fromkeys(("time", "reward", "episode", "terminated", "tag", "value"))
@@ -76,8 +88,35 @@ def _rename(contents: dict[str, Any]) -> None:
                 tensors[_RENAMED[old] + name.removeprefix(old)] = tensors.pop(name)
     if "tally" in training.get("explorer", {}):
         training["explorer"]["visit_counts"] = training["explorer"].pop("tally")
+
+
+def _one_algorithm(contents: dict[str, Any]) -> None:
+    """The actor gains a deviation, and the search keeps its ceiling and pays for no offset, so no action changes."""
+    weights, training = contents["weights"], contents.get("training", {})
+    state = training.get("learning", {}).get("optimisers", {})
     if "open" in training:
         training["open"] = [key for key in training["open"] if key not in REMOVED]
+    if "model.spikes.loss_weights" in state:
+        state["model.predictability.loss_weights"] = state["model.spikes.loss_weights"]
+    for name in [name for name in state if name.startswith(("model.spikes.", "value.expansion.", "value.trials."))]:
+        del state[name]
+    if "value.actor" not in weights:
+        return
+    _, scale, low, high = weights["value.units"]
+    ceiling = (high.minimum(weights.pop("value.summit", high)) - 0.5 * scale).maximum(low).where(low <= high, 0.0)
+    weights["value.for_search"] = pad(ceiling[None], (0, 1))
+    if "box" in contents["spaces"][1]:
+        actions, inputs = np.size(contents["spaces"][1]["box"][0]), weights["model.inputs.table"].shape[1]
+        added = actions * [inputs, *contents["config"]["value"]["hidden"]][-1]
+
+        def widened(flat: Tensor, bias: float) -> Tensor:
+            return torch.cat(
+                [pad(flat[..., :-actions], (0, added)), pad(flat[..., -actions:], (0, actions), value=bias)], -1
+            )
+
+        weights["value.actor"] = widened(weights["value.actor"], _SPREAD)
+        if state:
+            state["value.actor.moments"] = widened(state["value.actor.moments"], 0.0)
 
 
 def _give_critics_actions(contents: dict[str, Any]) -> None:

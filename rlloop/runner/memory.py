@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rlloop.config.recipes import SMALL, Sizes
+from rlloop.config.recipes import Sizes
 from rlloop.config.schema import Config
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.sampler import Uniform
@@ -33,8 +33,8 @@ def select_history(config: Config, buffer: ReplayBuffer, actions: Actions) -> di
     size = steps.states.shape[1]
     normalised = (actions.encode(x.to(actions.device)).to(x.device) for x in (steps.actions, steps.past[..., size:]))
     found = order_selection.assess(steps, *normalised)
-    # A plant's recipe has no value, which only a small task that never ends can do without.
-    suits = not (actions.groups or steps.dones.any()) and size + actions.size <= SMALL
+    # A plant's recipe has no value, which only a task that never ends can do without.
+    suits = not (actions.groups or steps.dones.any())
     if found.slow and suits and ("model.linear" in config.auto or config.model.linear):
         return {"model.linear": True, "signals.disturbances": list(found.held), "signals.max_missing": None}
     return {"model.history": found.history, "model.sample_noise": False} if found.history > 1 else {}

@@ -13,7 +13,8 @@ from rlloop.build.backends import build_fastest, rebuilt
 from rlloop.build.parts import UNTRAINED, Parts
 from rlloop.build.resources import make_buffer, room_for
 from rlloop.build.training import make_learning
-from rlloop.config.recipes import PLAIN, Sizes, with_settings
+from rlloop.config.defaults import PLAIN, with_settings
+from rlloop.config.recipes import Sizes
 from rlloop.config.schema import MAY_CHANGE, ON_REQUEST, Config, check_tracking, fixed_differences, parse_config
 from rlloop.config.settling import settle
 from rlloop.data.buffer import ReplayBuffer
@@ -27,7 +28,7 @@ from rlloop.identification.learner import NominalLearner
 from rlloop.identification.predictor_learner import PredictorLearner
 from rlloop.results.fit import publish
 from rlloop.run import checkpoint, folder
-from rlloop.run.formats import NEWER
+from rlloop.run.formats import NEWER, VERSION
 from rlloop.run.logs import Logs
 from rlloop.runner import verdict
 from rlloop.runner.identification import Identification
@@ -274,6 +275,7 @@ class Run:
         # A short dataset is followed by a warm-up only where that can do no harm.
         may_harm = config.is_guarded or self.task.online
         learning.proven = bool(config.dataset) and may_harm and not self._log_review.reason
+        learning.schedule.source.logged = self._log_review.rows
         learning.wary = config.has_signals and not learning.proven
 
     def _take_in(self, dataset: Dataset, new: bool, coming: int) -> None:
@@ -305,7 +307,7 @@ class Run:
         self.parts.restore(saved)
         restore_buffer(trainer.recorder.buffer, training["buffer"], self.replay_store)
         trainer.learning.explorer.load_state_dict(training["explorer"])
-        trainer.learning.schedule.load_state_dict(training["learning"], NEWER if saved["version"] < 4 else ())
+        trainer.learning.schedule.load_state_dict(training["learning"], NEWER if saved["version"] < VERSION else ())
         trainer.progress = Progress(**{"excited": math.inf} | training["progress"])  # formats before 5 did not count
         if training["collector"]:
             trainer.recorder.load_state_dict(training["collector"])

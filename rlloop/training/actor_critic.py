@@ -1,6 +1,7 @@
 """Trains the critics on real steps and on a share of imagined ones, and the actor on the critics."""
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -10,17 +11,25 @@ from rlloop.protocols import Backend, Metrics, Sampler, Steps
 from rlloop.support.state import nest
 from rlloop.training.experience import Experience
 from rlloop.training.losses import actor_loss, choice_loss, critic_loss, squared_loss
-from rlloop.training.one_step_expansion import OneStepExpansion
 from rlloop.training.optimiser import falling_rates
-from rlloop.training.returns import window_targets
+from rlloop.training.regularisation import Regularisation
+from rlloop.training.returns import mixed, window_targets
 from rlloop.training.value_expansion import ValueExpansion
 
-_GROUP = 5  # gradient steps whose targets are worked out at once; the slow critics barely move in that time
-# How far the slow critics move towards the critics for each step. Short windows, as with choices, need more.
-_FOLLOW, _FOLLOW_SHORT = 0.01, 0.04
+GROUP = 8  # gradient steps whose targets are worked out at once
+_DELAY = 2  # of the critics' steps to each of the actor's (Fujimoto et al., 2018)
+_FOLLOW = 0.01  # the least that the target critics move towards the critics in a step
+_FOLLOW_CHOICES = 0.04  # with no gradient to climb, errors feed back less
 _WIDENING = (
     0.5  # of a choice's regret, taken off its target, so that small gaps outlast errors (Bellemare et al., 2016)
 )
+
+
+class Settings(NamedTuple):
+    discount: float
+    batch_size: int
+    horizon: int
+    learning_rate: float
 
 
 class ActorCriticLearner:
@@ -29,88 +38,92 @@ class ActorCriticLearner:
         value: ActorCritic,
         experience: Experience,
         backend: Backend,
-        discount: float,
-        batch_size: int,
-        horizon: int,
-        learning_rate: float,
-        pulls: tuple[float, float],
-        expansion: ValueExpansion | None = None,
-        one_step: OneStepExpansion | None = None,
+        settings: Settings,
+        regularisation: Regularisation,
+        expansion: ValueExpansion,
     ) -> None:
-        """`pulls` are those on the actor, as in `actor_loss`. Imagined steps come from one kind of expansion."""
-        self._value, self._experience, self._discount = value, experience, discount
-        self._expansion, self._one_step = expansion, one_step
-        self._batch_size, self._horizon, self._learning_rate = batch_size, horizon, learning_rate
-        self._follow, self._pulls = _FOLLOW_SHORT if isinstance(value, DiscreteActorCritic) else _FOLLOW, pulls
-        if expansion:  # imagined returns end in the critics themselves, and stale targets would hold them back
-            self._follow += expansion.share * (1 - self._follow)
+        self.value, self.settings, self.target_critics = value, settings, value.critics.copy()
+        self._experience, self._regularisation, self._expansion = experience, regularisation, expansion
         self.kernel = backend.steps(critic_loss, actor_loss, choice_loss, squared_loss)
-        self._slow = value.critics.copy()
         self._critics, self._actor = (backend.optimiser(net, 1e-2) for net in (value.critics, value.actor))
+        self._follow = value.centre.new_zeros(())
         self.step = backend.compile(self._step, [*value.tensors().values(), *self.tensors().values()])
 
     def tensors(self) -> dict[str, Tensor]:
-        parts = {"critics": self._critics, "actor": self._actor, "expansion": self._expansion}
-        return {"slow": self._slow.params} | nest(**{name: part.tensors() for name, part in parts.items() if part})
+        parts = {"critics": self._critics, "actor": self._actor}
+        parts |= {"regularisation": self._regularisation, "expansion": self._expansion}  # type: ignore[dict-item]
+        return {"slow": self.target_critics.params} | nest(**{name: part.tensors() for name, part in parts.items()})
 
     def update(self, source: Sampler, rng: Generator, steps: int, optimism: float = 0.0) -> Metrics:
-        rates = falling_rates(self._learning_rate, steps, self._slow.params.device)
-        length = self._one_step.window(self._horizon) if self._one_step else self._horizon
-        batches = self._experience.windows(source, rates, self._batch_size, length, rng, _GROUP)
-        losses = [self.step(some, rng, optimism, *windows)[0].clone() for windows, some in batches]
-        return dict(zip(("value/loss", "value/prior_loss"), torch.stack(losses).mean(0).tolist(), strict=True))
+        settings, share = self.settings, self._expansion.adapt()
+        copying = self._regularisation.begin(source.dataset_share, int(self._critics.tensors()["steps"]))
+        # The targets move on about once for each pass over the rows, which is often while those are few.
+        least = _FOLLOW_CHOICES if self.value.actions.groups else _FOLLOW
+        self._follow.fill_(min(max(settings.batch_size / len(source), least), 1))
+        rates = falling_rates(settings.learning_rate, steps, self._follow.device)
+        figures = []
+        for real, some in self._experience.windows(source, rates, settings.batch_size, settings.horizon, rng, GROUP):
+            figures.append(self.step(some, rng, optimism, share > 0, *real)[0].clone())
+        if copying:
+            self._regularisation.measure(real.states[:, 0], real.actions[:, 0])
+        metrics = dict(zip(("value/loss", "value/prior_loss"), torch.stack(figures).mean(0).tolist(), strict=False))
+        return metrics | self._regularisation.metrics() | {"value/imagined": share}
 
-    def _step(self, rates: Tensor, rng: Generator, optimism: float, *columns: Tensor) -> tuple[Tensor]:
-        """G updates, at rates[G], from the columns of G*B windows."""
-        value, real, count = self._value, Steps(*columns), len(rates)
-        value.widen_range(real.rewards, real.dones, self._discount)
-        rows = [x.unflatten(0, (count, -1)) for x in (real.states[:, 0], real.actions[:, 0], self._targets(real, rng))]
-        weights = torch.ones_like(rows[2])
-        if self._expansion:
-            rows, weights, best = self._expansion.join(rows, rng, optimism)
-        elif self._one_step:
-            rows, weights = self._one_step.join(rows, partial(value, critics=self._slow, rng=rng), rng, optimism)
-        z, normalised, targets = rows
-        targets = targets.clamp(value.low, value.high)
-        value.rescale(targets, self._slow, steps=count)
-
-        size, parts = z.shape[2], [value.normalise(z), normalised, (targets - value.centre) / value.scale, weights]
-        tables = torch.cat(parts, 2).mT.contiguous()
-        actor_batches = tables[:, :-2, : self._batch_size]  # the real rows
-        if self._expansion:
-            actor_batches = torch.cat([value.normalise(best[0]), best[1]], 2).mT
-        if self.kernel:
-            losses = self.kernel(
-                self._critics, self._actor, tables, actor_batches, rates, value.actions.groups, *self._pulls
-            )
-        else:
-            for table, actor_batch, rate in zip(tables, actor_batches, rates, strict=True):
-                losses = self._descend(table[:-2], table[-2], table[-1], actor_batch[:size], actor_batch[size:], rate)
-        follow = _FOLLOW_SHORT if real.rewards.shape[1] < self._horizon else self._follow
-        self._slow.params.lerp_(value.critics.params, 1 - (1 - follow) ** count)
-        return (losses,)
-
-    def _targets(self, real: Steps, rng: Generator) -> Tensor:
-        """M windows -> [M,1]: their rewards, and then the slow critics' value."""
+    def targets(self, real: Steps, rng: Generator) -> Tensor:
+        """M windows -> [M,1]: their discounted rewards, and then the target critics' value."""
         size = real.states.shape[2]
         last = real.next_states.gather(1, (real.mask.sum(1, keepdim=True) - 1).expand(-1, 1, size))[:, 0]
-        later = self._value(last, self._slow, rng)[:, None, None].expand_as(real.rewards)
-        targets = window_targets(real.rewards, later, real.dones, real.mask, self._discount)
-        if isinstance(self._value, DiscreteActorCritic):
-            targets -= _WIDENING * self._value.regret(real.states[:, 0], real.actions[:, 0], self._slow)[:, None]
-        return targets
+        later = self.value(last, self.target_critics, rng)[:, None, None].expand_as(real.rewards)
+        return window_targets(real.rewards, later, real.dones, real.mask, self.settings.discount)
 
-    def _descend(
-        self, pairs: Tensor, targets: Tensor, weights: Tensor, states: Tensor, taken: Tensor, rate: Tensor
-    ) -> Tensor:
-        """The critics on pairs[Z+A,M], targets[M] and weights[M]; the actor on states[Z,N], shown taken[A,N]."""
-        value, size = self._value, len(states)
+    def _step(self, rates: Tensor, rng: Generator, optimism: float, imagines: bool, *columns: Tensor) -> tuple[Tensor]:
+        """G updates, at rates[G], from the columns of G*B windows."""
+        value, real, count = self.value, Steps(*columns), len(rates)
+        value.widen_range(real.rewards, real.dones, self.settings.discount)
+        z, normalised, targets, weights, cloning = self._rows(real, count, rng, optimism, imagines)
         if isinstance(value, DiscreteActorCritic):
-            first = self._critics.step(
-                choice_loss, pairs[:size], value.picks(pairs[size:]), targets, weights, rate=rate
-            )
-            second = self._actor.step(squared_loss, states, value.greedy(value.critics(states)), rate=rate)
+            regret = value.regret(z.flatten(0, 1), normalised.flatten(0, 1), self.target_critics)
+            targets = targets - _WIDENING * regret.view_as(targets)
+        targets = targets.clamp(value.low, value.high)
+        value.rescale(targets, self.target_critics, steps=count)
+
+        parts = [value.normalise(z), normalised, (targets - value.centre) / value.scale, weights, cloning]
+        tables, pulls = torch.cat(parts, 2).mT.contiguous(), self._regularisation.weights()
+        noise = z.new_empty(-(-count // _DELAY), value.actions.size, self.settings.batch_size).normal_(generator=rng)
+        if self.kernel:
+            figures = self.kernel(self._critics, self._actor, tables, noise, rates, pulls, value.actions.groups, _DELAY)
         else:
-            first = self._critics.step(critic_loss, pairs, targets, weights, rate=rate)
-            second = self._actor.step(actor_loss, states, value.critics, states, taken, *self._pulls, rate=rate)
-        return torch.stack([first, second])
+            figures = self._descend(tables, noise, rates, pulls)
+        self._regularisation.adapt(figures[1:], len(noise))
+        self.target_critics.params.lerp_(value.critics.params, 1 - (1 - self._follow) ** count)
+        return (figures[:2],)
+
+    def _rows(self, real: Steps, count: int, rng: Generator, optimism: float, imagines: bool) -> list[Tensor]:
+        """For each of G steps: states, actions, targets, their weights and cloning weights, each [G,M,*]."""
+        assert real.logged is not None
+        columns = (real.states[:, 0], real.actions[:, 0], self.targets(real, rng))
+        rows = [x.unflatten(0, (count, -1)) for x in (*columns, self._regularisation.cloning(real.logged[:, 0]))]
+        rows.insert(3, torch.ones_like(rows[2]))
+        if not imagines:
+            return rows
+        starts, later = rows[0][:, : rows[0].shape[1] // 2], partial(self.value, critics=self.target_critics, rng=rng)
+        imagined = self._expansion.step(starts.flatten(0, 1), later, rng, optimism)
+        return mixed(rows, [x.unflatten(0, (count, -1)) for x in imagined], self._expansion.share)
+
+    def _descend(self, tables: Tensor, noise: Tensor, rates: Tensor, pulls: Tensor) -> Tensor:
+        """tables[G,Z+A+3,M] -> the mean figures. The actor learns from the last N rows, with noise[K,A,N]."""
+        value, size, own, others = self.value, self.value.actor.sizes[0], [], []
+        for i, (table, rate) in enumerate(zip(tables, rates, strict=True)):
+            states, taken, (cloning,) = (x[:, -noise.shape[2] :] for x in (table[:size], table[size:-3], table[-1:]))
+            if isinstance(value, DiscreteActorCritic):
+                given = (value.picks(table[size:-3]), *table[-3:], value.actions.groups)
+                own.append(self._critics.step(choice_loss, table[:size], *given, rate=rate))
+                if not i % _DELAY:
+                    best = value.greedy(value.critics(states))
+                    others.append(self._actor.step(squared_loss, states, best, rate=rate)[None])
+            else:
+                own.append(self._critics.step(critic_loss, table[:-3], *table[-3:-1], rate=rate))
+                if not i % _DELAY:
+                    given = (value.critics, states, noise[i // _DELAY], taken, cloning, pulls)
+                    others.append(self._actor.step(actor_loss, states, *given, rate=rate))
+        return torch.cat([torch.stack(own).mean()[None], torch.stack(others).mean(0)])

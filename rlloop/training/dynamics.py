@@ -12,7 +12,7 @@ from rlloop.support.state import nest
 from rlloop.training.experience import Experience
 from rlloop.training.losses import dynamics_loss
 from rlloop.training.optimiser import falling_rates
-from rlloop.training.spikes import Spikes
+from rlloop.training.predictability import Predictability
 
 _END_SHARE = 16  # up to one row in this many is drawn from the terminations and the steps just before them
 
@@ -26,9 +26,9 @@ class DynamicsLearner:
         batch_size: int,
         learning_rate: float,
         weight_decay: float,
-        spikes: Spikes | None = None,
+        predictability: Predictability,
     ) -> None:
-        self._model, self._experience, self._spikes = model, experience, spikes
+        self._model, self._experience, self.predictability = model, experience, predictability
         self._batch_size, self._learning_rate = batch_size, learning_rate
         self._chunk = experience.chunk
         self._optimiser = backend.optimiser(model.net, weight_decay)
@@ -36,7 +36,7 @@ class DynamicsLearner:
         self.step = backend.compile(self._step, [model.net.params, *self.tensors().values()])
 
     def tensors(self) -> dict[str, Tensor]:
-        return nest(adam=self._optimiser.tensors(), spikes=self._spikes.tensors() if self._spikes else {})
+        return nest(adam=self._optimiser.tensors(), predictability=self.predictability.tensors())
 
     def state_dict(self) -> dict[str, Any]:
         """What it keeps besides tensors of fixed shapes."""
@@ -52,9 +52,9 @@ class DynamicsLearner:
             steps, targets, weights = self._read(piece)
             model.inputs.update(steps.states)
             model.targets.update(targets, weights)
-            if self._spikes:
-                self._spikes.downweight((targets * weights)[:, heads.change])
             model.can_end.copy_(torch.maximum(model.can_end, steps.dones.max()))
+        if not model.nominal:  # a plant's sensor noise is its observer's business
+            self.predictability.reweigh()
         mean, std = model.targets.mean[heads.reward].abs(), model.targets.std[heads.reward]
         model.reward_scale.copy_(std.where(std > 0, mean.where(mean > 0, 1.0)))
 
@@ -66,7 +66,9 @@ class DynamicsLearner:
             steps, targets, weights = self._read(piece)
             guess = model.step(*(x.expand(model.members, -1, -1) for x in (steps.states, steps.actions)))
             predicted, real = guess.state.mean(0)[:, change], steps.next_states[:, change]
-            miss = (predicted - model.nearest(real, predicted)) * model.targets.inverse[change]
+            real = model.nearest(real, predicted)
+            self.predictability.measure(predicted, real, steps.known)
+            miss = (predicted - real) * model.targets.inverse[change]
             reward_miss = (guess.reward.mean(0) - targets[:, reward]) * model.targets.inverse[reward]
             called, ended = guess.terminated.mean(0) >= 0.5, steps.dones[:, 0] > 0
             errors = [miss.square().mean(1) * weights[:, 0], reward_miss.square() * weights[:, reward]]
@@ -93,7 +95,7 @@ class DynamicsLearner:
                 rows[..., :end_rows] = ends.draw((len(some), members, end_rows), rng)
             tables = self._table(source.rows(rows.flatten())).unflatten(0, rows.shape).mT.contiguous()
             if self.kernel:
-                total += self.kernel(self._optimiser, tables, some, self._spikes.loss_weights if self._spikes else None)
+                total += self.kernel(self._optimiser, tables, some, self.predictability.loss_weights)
             else:
                 total += sum(self.step(table, rate)[0].clone() for table, rate in zip(tables, some, strict=True))
         return {"model/loss": float(total) / steps + 0.5 * math.log(2 * math.pi)}
@@ -119,6 +121,6 @@ class DynamicsLearner:
 
     def _step(self, table: Tensor, rate: Tensor) -> tuple[Tensor]:
         """table[E,features,M]"""
-        count, loss_weights = self._model.heads.targets, self._spikes.loss_weights if self._spikes else None
+        count, loss_weights = self._model.heads.targets, self.predictability.loss_weights
         columns = table.split([table.shape[1] - 2 * count - 1, count, 1, count], 1)
         return (self._optimiser.step(dynamics_loss, *columns, loss_weights, rate=rate),)

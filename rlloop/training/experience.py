@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 
 import torch
 from torch import Generator, Tensor
@@ -48,11 +49,11 @@ class Experience:
         """For each G = `group` gradient steps: G*B relabelled windows, [G*B,L,*], and the steps' rates[G]."""
         steps = min(_CHUNK, _FLOATS // (batch_size * length * self.observed))
         for some in rates.split(max(1, steps // group) * group):
-            drawn = source.windows(source.draw((len(some) * batch_size,), rng), length)
-            columns = (x.split(group * batch_size) for x in self.planned_for(drawn) if x is not None)
-            yield from zip((Steps(*batch) for batch in zip(*columns, strict=True)), some.split(group), strict=True)
+            drawn = self.planned_for(source.replay(len(some) * batch_size, length, rng))
+            for i, own in enumerate(some.split(group)):
+                yield drawn.map(itemgetter(slice(i * group * batch_size, (i + 1) * group * batch_size))), own
 
     def _moved(self, steps: Steps) -> Steps:
         if steps.states.device == self.actions.device:
             return steps
-        return Steps(*(column.to(self.actions.device) for column in steps if column is not None))
+        return steps.map(lambda column: column.to(self.actions.device))

@@ -1,17 +1,20 @@
 """Every loss. Each takes a network's outputs[E,out,M], and gives the sum to descend and a figure to log."""
 
+import math
+
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, huber_loss
+from torch.nn.functional import binary_cross_entropy_with_logits
 
+from rlloop.agent.actor_critic import PRIOR_STD
 from rlloop.models.ensemble import Heads, log_std
 from rlloop.protocols import Network
 
-HUBER = 1.0  # a critic's misses count in full up to this many standard deviations of the value
+SOFTNESS = 0.1  # the temperature at which advantages are read as a policy, in standard deviations of the value
 
 
 def dynamics_loss(
-    out: Tensor, targets: Tensor, dones: Tensor, weights: Tensor, loss_weights: Tensor | None
+    out: Tensor, targets: Tensor, dones: Tensor, weights: Tensor, loss_weights: Tensor
 ) -> tuple[Tensor, Tensor]:
     """targets and their weights of 0 or 1, [E,T,M]; dones[E,1,M]; loss_weights[out,1] scales an output's say.
 
@@ -22,7 +25,7 @@ def dynamics_loss(
     spread = log_std(out[:, heads.spreads])
     std = spread.exp()
     surprise = weights * (spread + 0.5 * ((out[:, heads.means] - targets) / std).square())
-    say = std.detach() if loss_weights is None else std.detach() * loss_weights[heads.means]
+    say = std.detach() * loss_weights[heads.means]
     ends = binary_cross_entropy_with_logits(out[:, heads.end], dones[:, 0], reduction="sum")
     return (say * surprise).sum() + ends, surprise.mean()
 
@@ -34,32 +37,44 @@ def squared_loss(out: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def critic_loss(out: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """targets[M], weights[M]"""
-    misses = huber_loss(out, targets.expand_as(out), "none", HUBER)
-    return (weights * misses).sum(), (weights * (out - targets).square()).mean()
-
-
-def choice_loss(out: Tensor, picks: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The sum of the outputs that picks[out,M] marks, against targets[M] with weights[M].
-
-    Misses count in full: with chance moves, a rare disaster is no outlier.
-    """
-    squares = weights * ((out * picks).sum(1) - targets).square()
+    """targets[M], weights[M]. Misses count in full: a rare disaster is no outlier."""
+    squares = weights * (out - targets).square()
     return 0.5 * squares.sum(), squares.mean()
 
 
-def actor_loss(
-    chosen: Tensor, critics: Network, states: Tensor, taken: Tensor, cloning_weight: float, action_penalty: float
+def choice_loss(
+    out: Tensor, picks: Tensor, targets: Tensor, weights: Tensor, cloning: Tensor, groups: list[int]
 ) -> tuple[Tensor, Tensor]:
-    """chosen[1,A,M] at states[Z,M], where the planner took taken[A,M]. The figure is minus the critics' mean.
+    """The sum of the outputs that picks[out,M] marks, against targets[M] with weights[M].
 
-    This is the deterministic policy gradient, inverted near the bounds (Hausknecht and Stone, 2016): each column is
-    drawn to the bound that the gradient points at. The cloning term and the penalty on the action's size are weighed
-    against the gradient's mean size, much as in TD3+BC (Fujimoto and Gu, 2021).
+    cloning[M] weighs the term of conservative Q-learning (Kumar et al., 2020), which lowers the choices not taken.
     """
-    action = chosen[0].detach().clamp(-1, 1).requires_grad_()
-    values = critics(torch.cat([states, action]))
-    (gradient,) = torch.autograd.grad(values.sum(), action)
-    climbing = gradient.abs() * (chosen - gradient.sign()).square()
-    pulls = gradient.abs().mean() * (cloning_weight * (chosen - taken).square() + action_penalty * chosen.square())
-    return 0.5 * (climbing + pulls).sum(), -values.mean()
+    total, figure = critic_loss((out * picks).sum(1), targets, weights)
+    likelihoods = torch.cat([(own / SOFTNESS).log_softmax(1) for own in out[:, 1:].split(groups, 1)], 1)
+    return total - SOFTNESS * (cloning * picks[1:] * likelihoods).sum(), figure
+
+
+def actor_loss(
+    out: Tensor, critics: Network, states: Tensor, noise: Tensor, taken: Tensor, cloning: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """out[1,2A,M] at states[Z,M], with standard normal noise[A,M], the actions taken[A,M] and cloning[M].
+
+    Minus the critics' value of a drawn action, plus weights[0] times the KL divergence from the prior, plus a cloning
+    term that is weighed against the mean size of the critics' gradient, much as in TD3+BC (Fujimoto and Gu, 2021).
+    The mean's part of the divergence counts by weights[1].
+
+    The figures are minus that value, and for one column the divergence, the log deviation and the gradient's size.
+    """
+    mean, spread = out[0].chunk(2)
+    spread = log_std(spread)
+    action = torch.addcmul(mean, spread.exp(), noise).clamp(-1, 1)
+    values = critics(torch.cat([states, action])).mean(0)
+    size = torch.autograd.grad(values.sum(), action, retain_graph=True)[0].abs().mean()
+    divergence = kl_divergence(weights[1] * mean.square(), spread)
+    total = (weights[0] * divergence + 0.5 * size * cloning * (mean - taken).square()).sum() - values.sum()
+    return total, torch.stack([-values.mean(), divergence.mean(), spread.mean(), size])
+
+
+def kl_divergence(squared_mean: Tensor, spread: Tensor) -> Tensor:
+    """Of a Gaussian with the log deviation `spread`, from the actor's prior."""
+    return (squared_mean + (2 * spread).exp()) / (2 * PRIOR_STD**2) - spread + math.log(PRIOR_STD) - 0.5

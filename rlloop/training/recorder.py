@@ -47,10 +47,6 @@ class Recorder:
         self.buffer, self.steps = buffer, 0
         self.episodes = [Episode(0) for _ in range(streams)]  # in progress, one for each env
 
-    @property
-    def finished(self) -> int:
-        return sum(episode.number for episode in self.episodes)
-
     def add(self, stream: int, step: Step, steps: int, success: bool | None = None, sound: bool = True) -> list[Ended]:
         """`steps` counts the env's own, repeats included. Gives the episode, if this ends it.
 

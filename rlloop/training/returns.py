@@ -19,10 +19,13 @@ def window_targets(rewards: Tensor, next_values: Tensor, dones: Tensor, mask: Te
     return target
 
 
-def mixed(real: list[Tensor], imagined: list[Tensor], share: float | Tensor) -> tuple[list[Tensor], Tensor]:
-    """Each is z[G,*,Z], actions[G,*,A], targets[G,*,1] -> both, and weights[G,*,1] that give the imagined `share`."""
-    targets, (z, normalised, returns) = real[2], imagined
+def mixed(real: list[Tensor], imagined: list[Tensor], share: float | Tensor) -> list[Tensor]:
+    """Real z, actions, targets, weights and cloning weights, each [G,*,*], with the imagined rows' first three.
+
+    Those get `share` of the weight.
+    """
+    (*columns, weights, cloning), (z, normalised, returns) = real, imagined
     finite = returns.isfinite()  # any other return teaches nothing
-    imagined = [z, normalised.nan_to_num(), returns.where(finite, targets.mean())]
-    weights = [(1 - share) * torch.ones_like(targets), finite.float() * (share * targets.shape[1] / z.shape[1])]
-    return [torch.cat(pair, 1) for pair in zip(real, imagined, strict=True)], torch.cat(weights, 1)
+    own = finite.float() * (share * weights.shape[1] / z.shape[1])
+    imagined = [z, normalised.nan_to_num(), returns.where(finite, columns[2].mean()), own, torch.zeros_like(own)]
+    return [torch.cat(pair, 1) for pair in zip([*columns, (1 - share) * weights, cloning], imagined, strict=True)]

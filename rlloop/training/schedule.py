@@ -75,12 +75,12 @@ class Schedule:
             metrics |= self.encoder.update(self.rng, self.offline_updates) if self.encoder else {}
             self._observe(train)
         if apart:
-            metrics |= self._train(train, apart, apart / 2, -self.penalty)
+            metrics |= self._train(train, apart, apart * self.value_updates, -self.penalty)
         if apart == left > 0 and len(held):
             metrics |= self._score(held)
             self._observe(held)
         if together := OFFLINE_ROUND - apart:
-            metrics |= self._train(self.source, together, together / 2, -self.penalty)
+            metrics |= self._train(self.source, together, together * self.value_updates, -self.penalty)
         self._seen = self.source.added
         return metrics
 

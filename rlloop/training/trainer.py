@@ -14,7 +14,7 @@ from rlloop.training.quitting import QuittingWatch
 from rlloop.training.recorder import Ended, Recorder, episode_metrics
 from rlloop.training.schedule import Schedule
 
-_LONGEST_WARMUP = 10  # times the usual one, while it waits for episodes to end
+_LONGEST_WARMUP = 10  # times the usual one, after a poor log
 _TRUSTED = 0.5  # a relative error. On pure noise, predicting the mean gives 0.7.
 
 
@@ -55,7 +55,6 @@ class Learning:
     explorer: Explorer
     schedule: Schedule
     warmup: int
-    warmup_episodes: int
     patient: bool  # whether the warm-up lasts until there is something to plan for
     proven: bool = False  # whether a dataset has shown what the actions do, so that there is no warm-up
     doubted: int = 0  # rows of a log that did not; they count for nothing, and the model must earn trust after them
@@ -97,18 +96,19 @@ class Trainer:
 
     def phase(self) -> Phase:
         learning, schedule = self.learning, self.learning.schedule
-        wanted = learning.warmup * (_LONGEST_WARMUP if self.recorder.finished < learning.warmup_episodes else 1)
         value, idle = learning.explorer.agent.value, schedule.idling is not None and schedule.idling.pays
         # With every step so far worth the same, a search around the actor would only idle.
         aimless = learning.patient and value is not None and bool(value.low == value.high)
-        short = schedule.source.added - learning.doubted < wanted or (learning.doubted and not learning.trusted)
+        short = schedule.source.added - learning.doubted < learning.warmup or (
+            learning.doubted and not learning.trusted
+        )
         short = short or self.lacks_excitation
         warming_up = bool(short and not learning.proven) or not schedule.rounds or aimless or idle
         ready = schedule.rounds >= max(schedule.offline_rounds, 1)
         if learning.doubted or learning.explorer.agent.guarded:
             ready &= not warming_up or (learning.trusted and not (learning.doubted or self.lacks_excitation))
         guarded = learning.explorer.exploration.has_limits and schedule.rounds > 0
-        return Phase(warming_up, guarded, idle, self._freedom(), learning.trusted, ready, learning.proven)
+        return Phase(warming_up, guarded, idle, learning.trusted, ready, learning.proven)
 
     def choose(
         self, explorer: Explorer, now: Situation, phase: Phase, followed: bool = False, explore: bool = True
@@ -163,14 +163,6 @@ class Trainer:
             metrics["train/seconds"] = self.progress.train_seconds
             self.log(self.recorder.steps, metrics)
         return metrics
-
-    def _freedom(self) -> float:
-        """It grows for as long again as the warm-up's episodes took. A first wild lunge would cost a whole one."""
-        learning = self.learning
-        if not (learning.warmup_episodes and learning.warmup):
-            return 1.0
-        by_rows = learning.schedule.source.added / (learning.warmup * _LONGEST_WARMUP)
-        return min(max(self.recorder.finished / learning.warmup_episodes, by_rows, 1), 2) - 1
 
     def _gauges(self) -> Metrics:
         decisions, self._planning = self._planning, []

@@ -1,74 +1,62 @@
-"""Model-based value expansion (Feinberg et al., 2018), along the actor's rollout and a few perturbed ones."""
+"""Imagined steps for the critics, from short rollouts that branch off real states, as in MBPO (Janner et al., 2019).
 
-import math
+The data shows one action in each state, so it says little about a critic's gradient. The model can show any other.
+"""
+
+from dataclasses import replace
 
 import torch
 from torch import Generator, Tensor
 
-from rlloop.agent.actor_critic import ActorCritic, DiscreteActorCritic, perturbations
+from rlloop.agent.actor_critic import ActorCritic
 from rlloop.agent.imagination import Imagination
 from rlloop.agent.objective import ExpectedReturn
-from rlloop.training.returns import mixed
+from rlloop.protocols import Later
+from rlloop.training.predictability import Predictability
 
-_FADE = 0.7  # of a perturbation, at each imagined step
-_FAR = 10  # standard deviations from the data, past which an imagined state is not trained on
-_KEPT = 1024  # ends of earlier rollouts
+_FAR = 10  # standard deviations from the data, past which a rollout starts again
+_DRIFT = 0.25  # a rollout goes on until its errors would sum to about this many standard deviations
+_USELESS = 0.5  # the error of one step at which imagined ones have no weight left
 
 
 class ValueExpansion:
+    """Each call takes every rollout one step further. Their length and their share follow the held-out error."""
+
     def __init__(
         self,
         value: ActorCritic,
         imagination: Imagination,
         objective: ExpectedReturn,
+        predictability: Predictability,
         share: float,
-        horizon: int,
-        candidates: int,
+        rollouts: int,
     ) -> None:
-        """`share` is the imagined rows' part of the critics' loss."""
-        self._value, self._imagination, self._objective = value, imagination, objective
-        self.share, self._pairs, zeros = share, candidates // 2, value.centre.new_zeros
-        # A choice must be large enough to overturn the actor's, and the best later choices are the actor's own.
-        size, fade = (4.0, 0.0) if isinstance(value, DiscreteActorCritic) else (1.0, _FADE)
-        self._fade = size * (fade ** torch.arange(horizon, dtype=torch.float32, device=value.centre.device))[:, None]
-        self._onward, self._usable = zeros(_KEPT, value.actor.sizes[0]), zeros(_KEPT, 1)
+        """`share` is the imagined rows' part of the critics' loss, with a perfect model."""
+        self._value, self._objective, self._predictability, self._most = value, objective, predictability, share
+        self._imagination, zeros = replace(imagination, sample_noise=True, particles=1), value.centre.new_zeros
+        self._states, self._going = zeros(rollouts, value.actor.sizes[0]), zeros(rollouts, 1, dtype=torch.bool)
+        self.share, self._restarts = zeros(2)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"onward": self._onward, "usable": self._usable}
+        return {"states": self._states, "going": self._going}
 
-    def join(self, real: list[Tensor], rng: Generator, optimism: float) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-        """Real z[G,B,Z], actions[G,B,A], targets[G,B,1] -> those with imagined rows, weights, and the best actions."""
-        z = real[0]
-        count, batch = z.shape[:2]
-        summit, top = self._value.summit, self._value(z[0]).topk(1 + batch // 20).values.mean()
-        summit.copy_(summit.lerp(top, 0.2).where(summit < math.inf, top))
-        starts = z[:, : batch // 2].transpose(0, 1).flatten(0, 1).clone()
-        # Half the rollouts go on from where earlier ones ended: the planner asks about such states, not only real ones.
-        kept = min(len(starts) // 2, _KEPT)
-        starts[:kept] = torch.where(self._usable[:kept] > 0, self._onward[:kept], starts[:kept])
-        tried, returns = self._try(starts, kept, rng, optimism)
+    def adapt(self) -> float:
+        """Call it before each round. Gives the share."""
+        error = self._predictability.error
+        self._restarts.fill_(error / _DRIFT)
+        self.share.fill_(share := self._most * max(1 - error / _USELESS, 0))
+        return share
 
-        def by_step(x: Tensor) -> Tensor:
-            """[S*G,K,*] -> [G,S*K,*]"""
-            return x.unflatten(0, (-1, count)).transpose(0, 1).flatten(1, 2)
-
-        imagined = [starts[:, None].expand(-1, returns.shape[1], -1), tried, returns[..., None]]
-        best = tried.gather(1, returns.argmax(1)[:, None, None].expand(-1, 1, tried.shape[2]))
-        return *mixed(real, [by_step(x) for x in imagined], self.share), [by_step(starts[:, None]), by_step(best)]
-
-    def _try(self, z: Tensor, kept: int, rng: Generator, optimism: float) -> tuple[Tensor, Tensor]:
-        """z[S,Z] -> first actions[S,K,A] and returns[S,K]. The last `kept` ends are next time's starts."""
-        perturbation = perturbations((len(z), self._pairs, 1, self._value.actor.sizes[-1]), rng, z.device)
-        offsets = torch.cat([torch.zeros_like(perturbation[:, :1]), perturbation, -perturbation], 1) * self._fade
-        paths = self._imagination.unroll(z, offsets, rng, follow_actor=True)
-        returns = self._objective.returns(paths, optimism).nan_to_num(-math.inf, -math.inf, -math.inf)
-
-        if not isinstance(self._value, DiscreteActorCritic):
-            # The actor's own return is lower than the planner's, and the best of several noisy ones is too high.
-            own, top = returns[:, 0], returns.amax(1)
-            returns[:, 0] = own.lerp(top, 0.5).where(own > -math.inf, own)
-        last = slice(len(z) - kept, None)
-        ends, alive = paths.states[-1, 0, last, 0, -1], paths.terminated[:, 0, last, 0, -1].sum(0) == 0
-        self._onward[:kept] = ends.nan_to_num()
-        self._usable[:kept] = (alive & (self._value.normalise(ends).abs().amax(1) < _FAR))[:, None]
-        return paths.actions[0, 0, :, 0].nan_to_num(), returns
+    def step(self, real: Tensor, later: Later, rng: Generator, optimism: float) -> list[Tensor]:
+        """Real states[M,Z] to start from -> z[M,Z], normalised actions[M,A], and returns[M,1] that end in `later`."""
+        count, rows = len(real), torch.arange(len(real), device=real.device)
+        going = self._going[:count] & (real.new_empty(count, 1).uniform_(generator=rng) > self._restarts)
+        z = self._states[:count].where(going, real)
+        actions = self._value.sample(z, rng)
+        paths = self._imagination.unroll(z, actions[:, None, None], rng)
+        member = rows % paths.states.shape[1]  # one each, since a value costs more than a step
+        after, ended = paths.states[1, member, rows, 0, 0], paths.terminated[0, member, rows, 0]
+        returns = self._objective.returns(paths, optimism, lambda _: later(after)[:, None, None])
+        self._states[:count] = after.nan_to_num()
+        self._going[:count] = (ended == 0) & (self._value.normalise(after).abs().amax(1, keepdim=True) < _FAR)
+        return [z, actions, returns]

@@ -61,54 +61,88 @@ def fit_dynamics(
 
 
 @njit(forceinline=True)
-def _fit_critics(net: tuple, adam: tuple, table: Array, rate: float, huber: float) -> float:
-    """table[Z+A+2,M]. Critics with one output take the action, and the others have an output for each choice."""
+def _add_cloning(out: Array, picks: Array, cloning: Array, groups: Array, softness: float, grad: Array) -> None:
+    """Adds to grad[A,M] that of the conservative term, at advantages out[A,M] where picks[A,M] is above 0."""
+    for row in range(len(cloning)):
+        start = 0
+        for count in groups[: len(groups) * (cloning[row] > 0)]:
+            own = out[start : start + count, row]
+            odds = np.exp((own - own.max()) / softness)
+            for i in range(count):
+                grad[start + i, row] += cloning[row] * (odds[i] / odds.sum() - (picks[start + i, row] > 0))
+            start += count
+
+
+@njit(forceinline=True)
+def _fit_critics(net: tuple, adam: tuple, table: Array, rate: float, groups: Array, softness: float) -> float:
+    """table[Z+A+3,M]. Critics with one output take the action, and the others have an output for each choice."""
     n_in, n_out, rows, figure = net[1][0], net[1][-1], table.shape[1], 0.0
-    out, targets, weights = _outputs(2, n_out, rows), table[-2], table[-1]
+    out, grad, targets, weights = _outputs(2, n_out, rows), _outputs(2, n_out, rows), table[-3], table[-2]
     tape = forward(net[0], net[1], net[2], table[None, :n_in], out, True)
     for member in range(2):
-        miss = out[member, 0]
+        miss = grad[member, 0]
+        for row in range(rows):
+            miss[row] = out[member, 0, row] - targets[row]
         for i in range(1, n_out):
             for row in range(rows):
                 miss[row] += out[member, i, row] * (table[n_in + i - 1, row] > 0)
         for row in range(rows):
-            miss[row] -= targets[row]
             figure += weights[row] * miss[row] * miss[row]
-            miss[row] = weights[row] * (min(max(miss[row], -huber), huber) if n_out == 1 else miss[row])
+            miss[row] *= weights[row]
         for i in range(1, n_out):
             for row in range(rows):
-                out[member, i, row] = miss[row] * (table[n_in + i - 1, row] > 0)
-    _descend(net, adam, tape, out[:, :, :rows], rate)
+                grad[member, i, row] = miss[row] * (table[n_in + i - 1, row] > 0)
+        _add_cloning(out[member, 1:], table[n_in:], table[-1], groups, softness, grad[member, 1:])
+    _descend(net, adam, tape, grad[:, :, :rows], rate)
     return figure / (2 * rows)
 
 
 @njit(forceinline=True)
-def _climb(critics: tuple, actor_batch: Array, chosen: Array, cloning_weight: float, action_penalty: float) -> float:
-    """Turns the actor's chosen[A,N] into the gradient there. lesson[Z+A,N] is the states and the actions taken."""
-    rows, size = actor_batch.shape[1], len(actor_batch) - len(chosen)
-    pairs, values, gradients = actor_batch.copy(), _outputs(2, 1, rows), _outputs(2, len(actor_batch), rows)
-    for i in range(len(chosen)):
+def _climb(critics: tuple, table: Array, out: Array, noise: Array, weights: Array, shape: tuple, sums: Array) -> None:
+    """Turns the actor's out[2A,N] into the gradient there, and adds its four figures to `sums`.
+
+    `shape` is the lowest log deviation, their span and the prior's deviation.
+    """
+    (count, rows), (low, span, prior), one = noise.shape, shape, np.float32(1)
+    size, precision, stride = len(table) - 3 - count, one / (prior * prior), out.shape[1]
+    pairs, values, gradients = _outputs(1, size + count, rows), _outputs(2, 1, rows), _outputs(2, size + count, rows)
+    gates, stds = np.empty((count, stride), np.float32), np.empty((count, stride), np.float32)
+    for at in range(0, count * stride, TILE):
+        gate = gated(splat(1.0), load(out, count * stride + at))
+        store(gates, at, gate)
+        store(stds, at, exp(fma(gate, splat(span), splat(low)), 1.0, 0.0))
+    for i in range(size):
         for row in range(rows):
-            pairs[size + i, row] = min(max(chosen[i, row], np.float32(-1)), np.float32(1))
-    tape = forward(critics[0], critics[1], critics[2], pairs[None], values, True)
-    figure = -values[:, :, :rows].mean()
-    values[:] = 1
+            pairs[0, i, row] = table[i, row]
+    for i in range(count):
+        for row in range(rows):
+            pairs[0, size + i, row] = min(max(out[i, row] + stds[i, row] * noise[i, row], -one), one)
+    tape = forward(critics[0], critics[1], critics[2], pairs[:, :, :rows], values, True)
+    sums[0] -= values[:, :, :rows].mean()
+    values[:] = 0.5
     backward(critics[0], critics[1], critics[2], tape, values[:, :, :rows], np.empty(0, np.float32), gradients)
     gradient = gradients[0, size:, :rows] + gradients[1, size:, :rows]
-    usual = np.float32(np.abs(gradient).mean())
-    for i in range(len(chosen)):
+    usual, squares, spreads = np.float32(np.abs(gradient).mean()), 0.0, 0.0
+    for i in range(count):
         for row in range(rows):
-            own, pull = chosen[i, row], cloning_weight * (chosen[i, row] - actor_batch[size + i, row])
-            chosen[i, row] = own * abs(gradient[i, row]) - gradient[i, row] + usual * (pull + action_penalty * own)
-    return figure
+            mean, std, gate = out[i, row], stds[i, row], gates[i, row]
+            inside = gradient[i, row] * (abs(mean + std * noise[i, row]) <= one)
+            squares, spreads = squares + weights[1] * mean * mean + std * std, spreads + gate * span + low
+            cloning = usual * table[-1, row] * (mean - table[size + i, row])
+            out[i, row] = weights[0] * weights[1] * precision * mean + cloning - inside
+            spread = weights[0] * (std * std * precision - one) - inside * std * noise[i, row]
+            out[count + i, row] = spread * span * gate * (one - gate)
+    sums[1] += (0.5 * precision * squares - spreads) / noise.size + np.log(prior) - 0.5
+    sums[2] += spreads / noise.size
+    sums[3] += usual
 
 
 @njit(forceinline=True)
-def _copy_best(critics: tuple, actor_batch: Array, chosen: Array, groups: Array) -> float:
-    """As `_climb`, for choices."""
-    rows, start, figure = actor_batch.shape[1], 0, 0.0
+def _copy_best(critics: tuple, table: Array, chosen: Array, groups: Array) -> float:
+    """As `_climb`, for choices, with one figure."""
+    rows, start, figure = table.shape[1], 0, 0.0
     out = _outputs(2, 1 + len(chosen), rows)
-    forward(critics[0], critics[1], critics[2], actor_batch[None, : critics[1][0]], out, False)
+    forward(critics[0], critics[1], critics[2], table[None, : critics[1][0]], out, False)
     advantages = out[0, 1:] + out[1, 1:]
     for count in groups:
         for row in range(rows):
@@ -123,7 +157,8 @@ def _copy_best(critics: tuple, actor_batch: Array, chosen: Array, groups: Array)
 
 
 @kernel(
-    f"f4[::1]({_NET}, {_ADAM}, {_NET}, {_ADAM}, f4[:, :, ::1], f4[:, :, :], f4[::1], i8[::1], f4, f4, f4)", **OPTIONS
+    f"f4[::1]({_NET}, {_ADAM}, {_NET}, {_ADAM}, f4[:, :, ::1], f4[:, :, ::1], f4[::1], f4[::1], i8[::1], i8, f4[::1])",
+    **OPTIONS,
 )
 def fit_value(
     critics: tuple,
@@ -131,22 +166,30 @@ def fit_value(
     actor: tuple,
     actor_adam: tuple,
     tables: Array,
-    actor_batches: Array,
+    noise: Array,
     rates: Array,
+    weights: Array,
     groups: Array,
-    huber: float,
-    cloning_weight: float,
-    action_penalty: float,
+    delay: int,
+    constants: Array,
 ) -> Array:
-    """tables[G,Z+A+2,M] and lessons[G,Z+A,N], as `ValueLearner` lays them out -> the last step's two figures."""
-    figures, rows = np.zeros(2, np.float32), actor_batches.shape[2]
-    chosen = _outputs(1, actor[1][-1], rows)
+    """tables[G,Z+A+3,M] and noise[K,A,N], as `ActorCriticLearner` lays them out -> the mean figures, critics' first.
+
+    The constants are `_climb`'s shape, and the temperature of the conservative term.
+    """
+    figures, rows = np.zeros(5, np.float32), noise.shape[2]
+    out, shape = _outputs(1, actor[1][-1], rows), (constants[0], constants[1], constants[2])
     for s in range(len(tables)):
-        figures[0] = _fit_critics(critics, critics_adam, tables[s], rates[s], huber)
-        tape = forward(actor[0], actor[1], actor[2], actor_batches[s : s + 1, : actor[1][0]], chosen, True)
+        figures[0] += _fit_critics(critics, critics_adam, tables[s], rates[s], groups, constants[3])
+        if s % delay:
+            continue
+        table = tables[s, :, -rows:]
+        tape = forward(actor[0], actor[1], actor[2], table[None, : actor[1][0]], out, True)
         if len(groups):
-            figures[1] = _copy_best(critics, actor_batches[s], chosen[0], groups)
+            figures[1] += _copy_best(critics, table, out[0], groups)
         else:
-            figures[1] = _climb(critics, actor_batches[s], chosen[0], cloning_weight, action_penalty)
-        _descend(actor, actor_adam, tape, chosen[:, :, :rows], rates[s])
+            _climb(critics, table, out[0], noise[s // delay], weights, shape, figures[1:])
+        _descend(actor, actor_adam, tape, out[:, :, :rows], rates[s])
+    figures[0] /= len(tables)
+    figures[1:] /= len(noise)
     return figures

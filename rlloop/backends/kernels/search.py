@@ -27,12 +27,12 @@ def _normalised(states: Array, inputs: Array, features: int) -> Array:
 @njit(forceinline=True)
 def _values(value: tuple, actor: tuple, model: tuple, states: Array, capped: bool) -> Array:
     """states[E,Z+A+3,M] -> [E*M]"""
-    params, sizes, norm, units, pessimism, summit = value
+    params, sizes, norm, units, pessimism, for_search = value
     inputs, can_end, groups = model[2], model[4], model[5]
     x, size = _normalised(states, inputs, sizes[0]), inputs.shape[1]
     rows, (centre, scale, low, high) = x.shape[2], (units[0], units[1], units[2], units[3])
     if not len(groups):
-        chosen = np.empty((1, sizes[0] - size, rows), np.float32)
+        chosen = np.empty((1, actor[1][-1], rows), np.float32)
         forward(actor[0], actor[1], False, x[:, :size], chosen, False)
         for i in range(sizes[0] - size):
             for row in range(rows):
@@ -48,7 +48,7 @@ def _values(value: tuple, actor: tuple, model: tuple, states: Array, capped: boo
             out[1, 0, row] += out[1, best, row]
         start += count
     values, doubt = out[0, 0], max(can_end[0], pessimism)
-    ceiling = max(min(high, summit[0]) - np.float32(0.5) * scale, low) if capped else high
+    ceiling = min(for_search[0], high) if capped else high
     for row in range(rows):
         a, b = out[0, 0, row], out[1, 0, row]
         number = centre + scale * np.float32(0.5) * (a + b - doubt * abs(a - b))
@@ -149,6 +149,7 @@ def cem(
     mean, std, champion, top = plan.copy(), np.full_like(plan, scales.mean()), plan.copy(), np.empty(batch, np.float32)
     candidates, scores = np.empty((batch, count, length), np.float32), np.empty(count, np.float32)
     followed = actor if offsets else (actor[0][:0], actor[1])
+    offset_cost = value[3][1] * (value[5][1] + tie / np.float32(length))
 
     for iteration in range(draws.shape[1] // count):
         own = 2 if iteration else 1
@@ -176,7 +177,7 @@ def cem(
                         total += totals[member, (b * particles + particle) * count + n]
                 for d in range(length * (valued and known.shape[1] > 0)):
                     apart += (candidates[b, n, d] - known[b, 0, d]) ** 2
-                total = total / np.float32(members * particles) - tie * value[3][1] * apart / np.float32(length)
+                total = total / np.float32(members * particles) - offset_cost * apart
                 scores[n] = total if np.isfinite(total) else -np.inf
             top[b] = _refit(candidates[b], scores, planner, mean[b], std[b], champion[b])
     return mean, champion, top, std.sum(1) / np.float32(length)

@@ -617,7 +617,7 @@ static void propose(Situation *now, float *known) {
     for (int first = 0; first < PROPOSALS; first += LANES) unroll(now, &batch, first, &unused, known);
 }
 
-/* Any violation outweighs any difference of returns. Ties go to the actor's plan, `known`. */
+/* Any violation outweighs any difference of returns. Leaving the actor's plan, `known`, has a cost. */
 static void score(Situation *now, const float *candidates, const float *known, float *scores) {
     Totals totals = {{0}, {{0}}};
     float *returns = totals.returns, size = 0;
@@ -635,7 +635,7 @@ static void score(Situation *now, const float *candidates, const float *known, f
         }
         EACH(d, LENGTH * (VALUED && KNOWN && !SHAPES)) apart += square(candidates[n * LENGTH + d] - known[d]);
         scores[n] = returns[n] - violation * (2 * size + VALUE_SCALE + 1e-20f);
-        scores[n] -= TIE * VALUE_SCALE * apart / LENGTH;
+        scores[n] -= VALUE_SCALE * (OFFSET_COST + TIE / LENGTH) * apart;
         if (!isfinite(scores[n])) scores[n] = -INFINITY;
     }
 }

@@ -1,0 +1,54 @@
+"""How predictable each observation is. It sizes imagined rollouts, and keeps erratic columns from swamping the rest."""
+
+import torch
+from torch import Tensor
+
+from rlloop.models.ensemble import Ensemble
+
+_RATE = 0.02  # of the running sums, and of the weights, at each round
+_TOLERATED = 2.0  # columns of pure noise that do no harm
+_FLOOR = 0.03  # of a weight: not 0, so that a network can still learn to use the column
+_UNMEASURED = 0.15  # the error that stands until there is one
+
+
+class Predictability:
+    """A column's unexplained share is its held-out squared error one step ahead, over its variance."""
+
+    def __init__(self, model: Ensemble, continuous: Tensor) -> None:
+        """continuous[O] is false for one-hots and for a picture's code, which a Gaussian does not describe."""
+        self._model, self._continuous = model, continuous
+        self._sums = model.can_end.new_zeros(2, len(continuous))  # squared errors, and squared distances from the mean
+        self.loss_weights = model.can_end.new_ones(model.heads.outputs, 1)  # of each model output's gradient
+        self._weights = self.loss_weights[model.heads.change, 0]
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"loss_weights": self.loss_weights, "sums": self._sums}
+
+    @property
+    def error(self) -> float:
+        """The root of the mean unexplained share, by the columns' weights."""
+        unexplained = self._unexplained() if self._sums.any() else torch.full_like(self._weights, _UNMEASURED**2)
+        counts = self._weights.square()
+        return float(((unexplained.where(self._continuous, 1.0) * counts).sum() / counts.sum()).sqrt())
+
+    def measure(self, predicted: Tensor, real: Tensor, known: Tensor) -> None:
+        """Of the next observations[M,O], on rows that the model has not trained on, where known[M,1]."""
+        mean = self._model.inputs.mean[: real.shape[1]]
+        squares = torch.stack([predicted - real, real - mean]).square().where(known, 0).mean(1)
+        self._sums.lerp_(squares.nan_to_num(0, 0), _RATE)
+
+    def reweigh(self) -> None:
+        """Scales the inputs, and the outputs' gradients. Call it after each update of the normalisers, which undoes it.
+
+        Once normalised, dozens of contact forces would drown a body's pose. A few noisy columns are left as they are.
+        """
+        model, unexplained = self._model, self._unexplained() * self._continuous
+        excess = (unexplained.square().sum() / _TOLERATED - 1).clamp_min(0)
+        wanted = 1 / (1 + excess * unexplained**3)
+        self._weights.lerp_((wanted / wanted.max()).clamp_min(_FLOOR), _RATE)
+        self.loss_weights[model.heads.change_spreads, 0] = self._weights
+        std = model.inputs.std[model.heads.change]
+        model.inputs.inverse[model.heads.change] = (self._weights / std).where(std > 0, self._weights)
+
+    def _unexplained(self) -> Tensor:
+        return (self._sums[0] / self._sums[1]).nan_to_num(0, 1).clamp_max(1)
