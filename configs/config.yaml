@@ -20,6 +20,7 @@ reward: null
 termination: null
 move_cost: 0.0
 dataset: null
+start_from: null
 resume: null
 
 env:
@@ -58,6 +59,7 @@ limits:
   move: null
   dwell: null
   priority: null
+  cost: null
   risk: 0.05
 
 planner:
@@ -75,6 +77,7 @@ planner:
 model:
   network: null
   physics: null
+  loss: null
   kwargs: {}
   history: auto
   linear: auto
@@ -93,6 +96,7 @@ model:
   weight_decay: 0.01
 
 value:
+  learner: null
   hidden: auto
   layer_norm: true
   proposals: 8
@@ -119,7 +123,7 @@ offline:
   updates: 5000
   holdout: 0.1
   penalty: 1.0
-  cloning: 1.5
+  cloning: 10.0
 
 buffer:
   capacity: 1_000_000

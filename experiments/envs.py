@@ -124,6 +124,47 @@ def never(obs: Tensor, action: Tensor, next_obs: Tensor) -> Tensor:
     return obs.new_zeros(len(obs))
 
 
+class Hazard(gym.Env):
+    """A point that is paid for nearing a goal. A disc lies in its way, and only `info["cost"]` tells of it."""
+
+    observation_space, action_space = gym.spaces.Box(-2, 2, (2,)), gym.spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> Any:
+        super().reset(seed=seed)
+        self.point = np.array([-1.0, 0.0]) + self.np_random.uniform(-0.2, 0.2, 2)
+        return self.point.astype(np.float32), {}
+
+    def step(self, action: np.ndarray) -> Any:
+        self.point = (self.point + 0.1 * action).clip(-2, 2)
+        away = float(np.linalg.norm(self.point - [1, 0]))
+        info = {"cost": float(np.linalg.norm(self.point) < 0.5), "success": away < 0.15}
+        return self.point.astype(np.float32), -away, False, False, info
+
+
+class Unmasked(gym.Wrapper):
+    """Hides `info["action_mask"]`."""
+
+    def reset(self, **given: Any) -> Any:
+        return self.env.reset(**given)[0], {}
+
+    def step(self, action: Any) -> Any:
+        return *self.env.step(action)[:4], {}
+
+
+class Backwards(gym.Wrapper):
+    """DeepMind Control's cheetah-run, paid in the same way for speed in the other direction."""
+
+    def step(self, action: Any) -> Any:
+        obs, _, *rest = self.env.step(action)
+        return obs, float(np.clip(-obs["velocity"][0] / 10, 0, 1)), *rest
+
+
+def backwards(obs: Any, action: Any, next_obs: Any) -> Any:
+    """`Backwards`' reward, for two steps."""
+    return (-(obs[:, 8] + 3 * next_obs[:, 8]) / 20).clamp(0, 2)
+
+
+gym.register("Hazard-v0", Hazard, max_episode_steps=50)
 gym.register("Greenhouse-v0", Greenhouse, max_episode_steps=50)
 gym.register("Maze-v0", Maze, max_episode_steps=30)
 gym.register("Hover-v0", Hover, max_episode_steps=100)

@@ -1,6 +1,6 @@
 """Model-based reinforcement learning for Gymnasium envs and logs, in few steps.
 
-The names here and in `rlloop.planners` are the public interface; the other modules are private.
+The names here, in `rlloop.planners` and in `rlloop.learners` are the public interface; the other modules are private.
 """
 
 from rlloop._started import collector_paused as _collector_paused

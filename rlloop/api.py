@@ -14,7 +14,7 @@ from rlloop.build.backends import build_fastest
 from rlloop.config.composition import amend, compose, resolve
 from rlloop.config.overrides import Overrides, key_of, listed
 from rlloop.config.recipes import Sizes
-from rlloop.config.schema import ON_REQUEST, Config, check_tracking, parse_config
+from rlloop.config.schema import GOAL, ON_REQUEST, Config, check_tracking, parse_config
 from rlloop.config.settling import HORIZON_ALONE, filled_weights, settle
 from rlloop.controller import Controller
 from rlloop.envs.spaces import rebuild
@@ -29,7 +29,6 @@ from rlloop.support.keys import under
 from rlloop.support.machine import computing
 from rlloop.training.loop import Callback
 
-_GOAL = ("reward", "termination", "discount", "terminal_reward", "forfeit")  # what the value was learned for
 _MPC = ["env=gym", "value=none", "device=cpu", "planner.horizon=40", "planner.population=256", "planner.iterations=4"]
 
 
@@ -95,7 +94,7 @@ def load(path: str | Path, device: str = "cpu", overrides: Overrides = (), trust
     check_tracking(config, keys, saved)
     config.signals.weights = filled_weights(config, saved["signals"]["weights"])
     config = settle(config, Sizes.of(observation_space, action_space))
-    if config.value.learned and (changed := [key for key in _GOAL if getattr(config, key) != saved[key]]):
+    if config.value.learned and (changed := [key for key in GOAL if getattr(config, key) != saved[key]]):
         warnings.warn(f"the value was learned for another {changed[0]}, so planning goes without it", stacklevel=2)
         config.value.learned = False
     blind = saved["value"]["learned"] > config.value.learned or (config.needs_search and not config.planner.horizon)
@@ -125,6 +124,8 @@ def mpc(
     if config.value.learned or config.backend == "fused" or model.network or model.physics or model.history > 1:
         needs = "value=learned, model.network, model.physics, model.history and backend=fused need a learned model"
         raise UserError(f"{needs}: leave them out")
+    if config.limits.cost is not None or config.start_from or model.loss:
+        raise UserError("limits.cost, start_from and model.loss need a learned model: leave them out")
     if config.tracks:
         raise UserError("signals.weights and signals.bands do not go with a reward function: put them in it")
     with computing(config.threads):

@@ -16,6 +16,7 @@ from rlloop.config.composition import amend
 from rlloop.config.overrides import Overrides, key_of, listed
 from rlloop.config.schema import CONFIGURABLE, Config, check_tracking, parse_config
 from rlloop.config.settling import filled_weights
+from rlloop.envs.masks import forbids
 from rlloop.envs.spaces import is_batch
 from rlloop.protocols import Context
 from rlloop.readings import Reader
@@ -91,21 +92,28 @@ class Controller:
         with self._computing():
             self._last, self._decisions, self._seen = self._agent.start(1), 0, None
 
-    def act(self, obs: Any, previous_action: Any = None, preview: Any = None) -> Any:
+    def act(self, obs: Any, previous_action: Any = None, preview: Any = None, *, mask: Any = None) -> Any:
         """One decision, to be held for `action_repeat` env steps.
 
         `previous_action` is what was really applied since the last call, if not what that gave. Just after `reset`,
         it is where the actuator stands. `preview` maps set-points, disturbances or prices, by name or position, to
-        their values from the next reading on. The last of each is held.
+        their values from the next reading on. The last of each is held. `mask` has a 1 for each discrete choice that
+        is allowed now, and a 0 for the others.
         """
-        return self._parts.actions.to_env(self._step(obs, previous_action, preview, False)[2].action[0])
+        return self._parts.actions.to_env(self._step(obs, previous_action, preview, mask, False)[2].action[0])
 
-    def decide(self, obs: Any, previous_action: Any = None, preview: Any = None) -> Reasons:
+    def decide(self, obs: Any, previous_action: Any = None, preview: Any = None, *, mask: Any = None) -> Reasons:
         """The same step as `act`, with its reasons."""
-        return self._explained(self._step(obs, previous_action, preview, True))
+        return self._explained(self._step(obs, previous_action, preview, mask, True))
 
     def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        *,
+        mask: Any = None,
     ) -> tuple[np.ndarray, Any]:
         """As in Stable-Baselines3: call it at every env step, and pass `state` back. It holds repeated actions."""
         self._need_model()
@@ -116,9 +124,13 @@ class Controller:
             if len(ages) != len(obs):
                 raise UserError(f"state is for {len(ages)} envs, but there are {len(obs)} observations")
             ages = np.where(False if episode_start is None else np.ravel(episode_start), 0, ages)
-            if (due := ages % self.action_repeat == 0).any():
+            due, blocked = ages % self.action_repeat == 0, self._reader.blocked(mask, len(obs))
+            if blocked is not None:  # a held action may have been masked since
+                due |= forbids(blocked, last.action, self._parts.actions)
+            if due.any():
                 counter = int(ages.max()) // self.action_repeat if deterministic else int(torch.randint(2**31, ()))
-                last = self._agent.act_where(due, Situation(obs, ages == 0, last), self._seed(counter), self._optimism)
+                now = Situation(obs, ages == 0, last, None, blocked)
+                last = self._agent.act_where(due, now, self._seed(counter), self._optimism)
         batch = np.array([self._parts.actions.to_env(row) for row in last.action], self.action_space.dtype)
         return batch if is_batch(self.observation_space, observation) else batch[0], _State(last, ages + 1, obs)
 
@@ -157,7 +169,8 @@ class Controller:
         checkpoint.write(path, self._parts.contents(self._offline))
 
     def _reconfigure(self, config: Config) -> None:
-        self._use(rebuilt(self._parts, config))
+        (parts := rebuilt(self._parts, config)).need_costs()
+        self._use(parts)
         self._last = self._last._replace(plan=self._agent.start(1).plan)  # it may be parameterised otherwise
 
     def _use(self, parts: Parts) -> None:
@@ -174,13 +187,14 @@ class Controller:
         return self._seen.obs if self._seen else None
 
     def _step(
-        self, obs: Any, previous_action: Any, preview: Any, followed: bool, explore: bool = False
+        self, obs: Any, previous_action: Any, preview: Any, mask: Any, followed: bool, explore: bool = False
     ) -> tuple[Situation | None, Situation, Decision]:
         """Gives the last situation, this one, and the decision."""
         self._need_model(stepping=True)
         with self._computing():
             before, now = self._seen, self._situation(self._reader.sensed(obs, self._last_reading))
-            now, self._read_back = now._replace(preview=self._reader.preview(preview, self._agent.search.horizon)), True
+            ahead = self._reader.preview(preview, self._agent.search.horizon)
+            now, self._read_back = now._replace(preview=ahead, blocked=self._reader.blocked(mask)), True
             if previous_action is not None:
                 action, self._read_back = self._reader.read_back(previous_action, now.last.action)
                 now = now._replace(last=now.last._replace(action=action))
@@ -230,3 +244,5 @@ class Controller:
             )
         if self._parts.refusal and not (stepping and self._learns):
             raise UserError(self._parts.refusal)
+        if not self._learns:
+            self._parts.need_costs()

@@ -1,6 +1,5 @@
 """The user's handle on an agent that learns in their own loop."""
 
-import math
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -9,6 +8,7 @@ import numpy as np
 from rlloop.agent.agent import Decision, Situation
 from rlloop.config.schema import Config
 from rlloop.controller import Controller
+from rlloop.envs.info import finite
 from rlloop.models.ranges import in_range
 from rlloop.reasons import Reasons
 from rlloop.runner.online import Behaviour, Inline
@@ -44,13 +44,17 @@ class Online(Controller):
         self._begin_episode()
         self._stand_at(self._last.action)
 
-    def act(self, obs: Any, previous_action: Any = None, preview: Any = None, explore: bool = True) -> Any:
+    def act(
+        self, obs: Any, previous_action: Any = None, preview: Any = None, explore: bool = True, *, mask: Any = None
+    ) -> Any:
         """Without `explore`, it adds no noise and seeks nothing new. Until it has a model, it then holds still."""
-        return self._parts.actions.to_env(self._step(obs, previous_action, preview, False, explore)[2].action[0])
+        return self._parts.actions.to_env(self._step(obs, previous_action, preview, mask, False, explore)[2].action[0])
 
-    def decide(self, obs: Any, previous_action: Any = None, preview: Any = None, explore: bool = True) -> Reasons:
+    def decide(
+        self, obs: Any, previous_action: Any = None, preview: Any = None, explore: bool = True, *, mask: Any = None
+    ) -> Reasons:
         """The same step as `act`, with its reasons."""
-        return self._explained(self._step(obs, previous_action, preview, True, explore))
+        return self._explained(self._step(obs, previous_action, preview, mask, True, explore))
 
     def record(
         self,
@@ -60,11 +64,14 @@ class Online(Controller):
         next_obs: Any,
         terminated: bool = False,
         truncated: bool = False,
+        *,
+        cost: float | None = None,
+        next_mask: Any = None,
     ) -> None:
         """Store one step, with the action that was really applied. Once this returns, the row outlives the process.
 
         `reward` may be None where the settings give one. A step that is refused, or that has a missing reading, leaves
-        a break in the log.
+        a break in the log. `cost` and `next_mask` are the step's `info["cost"]` and `info["action_mask"]`.
         """
         self._refresh()
         continues, self._continues, decided, self._decided = self._continues, False, self._decided, False
@@ -85,7 +92,9 @@ class Online(Controller):
             sound = self._agent.believes(explorer.last, after, np.array([bool(terminated)]))[0]
         if sound and self._ranged(seen):
             paid = self._reward(reward, seen, applied, after)
-            step = Step(seen[0], applied[0], paid, after[0], bool(terminated), bool(truncated))
+            blocked = self._reader.blocked(next_mask, 1, "next_mask", bool(terminated or truncated))
+            infos = (None if cost is None else finite(cost, "cost"), None if blocked is None else blocked[0])
+            step = Step(seen[0], applied[0], paid, after[0], bool(terminated), bool(truncated), *infos)
             step = Step(*self._run.replay_store.append(step, continues))
             self.steps, self._continues = self.steps + 1, True
             self._run.trainer.progress.excited += explored
@@ -172,10 +181,4 @@ class Online(Controller):
         if given is None and not learned:
             with self._computing():
                 given = self._agent.reward(*rows).item()
-        try:
-            number = np.asarray(0.0 if given is None else given, np.float64).item()
-        except (TypeError, ValueError):
-            number = math.nan
-        if not abs(number) <= 3e38:
-            raise UserError(f"the reward is {given!r}, and must be one finite number")
-        return number
+        return finite(0.0 if given is None else given, "the reward")

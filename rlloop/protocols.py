@@ -58,6 +58,8 @@ class Steps(NamedTuple):
     mask: Tensor  # [*,1] false where a window has run out, and repeats its last step
     past: Tensor | None = None  # [*,history-1,O+V] earlier readings and actions, newest first; NaN before the first
     logged: Tensor | None = None  # [*,1] true for a dataset's rows, and false for the agent's own
+    blocked: Tensor | None = None  # [*,A] the choices that the next state's mask forbids, if any row's does
+    rows: Tensor | None = None  # [*,1] where a replayed window starts
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Steps":
         return Steps(*(None if column is None else function(column) for column in self))  # type: ignore[arg-type]
@@ -71,6 +73,7 @@ class Context(NamedTuple):
     preview: Tensor | None = None  # [B,H,O] from the next reading on; NaN holds the value before it
     innovations: Tensor | None = None  # [B,O] the mean size of the recent ones
     ramp: Tensor | None = None  # [2,H,B,O] the lows and highs within which a plan takes each step's set-points
+    blocked: Tensor | None = None  # [B,A] the choices that an action mask forbids
 
 
 class Model(Protocol):
@@ -156,6 +159,13 @@ class Sampler(Protocol):
     def dataset_share(self) -> float:
         """Of all that are stored."""
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether any stored row's action mask forbids a choice."""
+
+    def costs(self) -> tuple[Tensor, Tensor] | None:
+        """Those of these rows[M] whose cost is known, and their costs[M]; or None, if no stored row has had one."""
+
     def draw(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
         """Row numbers, with replacement."""
 
@@ -163,6 +173,9 @@ class Sampler(Protocol):
         """Windows for the critics, in random order. A dataset keeps a share of them, however small it is."""
 
     def rows(self, rows: Tensor) -> Steps: ...
+
+    def later(self, rows: Tensor, rng: Generator) -> Tensor:
+        """For each of rows[M], itself or a later row of its episode, at random."""
 
     def windows(self, starts: Tensor, length: int) -> Steps: ...
 

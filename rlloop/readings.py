@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rlloop.build.parts import Parts
+from rlloop.envs.masks import blocked_by
 from rlloop.envs.pictures import rendered
 from rlloop.envs.spaces import flatten
 from rlloop.models.ranges import in_range
@@ -43,6 +44,14 @@ class Reader:
         known = flat if past is None else self._filled(flat, past[0, :, : flat.shape[1]].cpu().numpy())
         self._in_range(known, last, self._ranges.stated, "the observation")
         return flat
+
+    def blocked(self, mask: Any, count: int = 1, name: str = "mask", ended: bool = False) -> np.ndarray | None:
+        """The action mask of one env, or those of `count` -> [count,A]"""
+        if mask is None:
+            return None
+        if count > 1 and not (hasattr(mask, "__len__") and len(mask) == count):
+            raise UserError(f"{name} must have a row for each of the {count} observations")
+        return np.stack([blocked_by(one, self._actions, name, ended) for one in (mask if count > 1 else [mask])])
 
     def read_back(self, action: Any, last: np.ndarray) -> tuple[np.ndarray, bool]:
         """What the actuator says it did, after last[1,V] -> the action[1,V] to go by, and whether that is the same."""

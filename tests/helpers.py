@@ -44,7 +44,6 @@ TINY = [
     "offline.updates=250",
 ]
 POINT = ["env=gym", "env.id=toys:Point-v0", *TINY]
-ACTIONS = "value.kind=action"
 
 
 def slow(*values):
@@ -73,9 +72,8 @@ def make_backend(backend, device):
 
 
 def make_parts(*overrides, backend="torch", states=3, action_space=None, device=None, space=None):
-    """With value.kind=state, unless the overrides say otherwise."""
     both = (spaces.Box(-9, 9, (states,)) if space is None else space, action_space or spaces.Box(-1, 1, (2,)))
-    config = settings(Sizes.of(*both), *TINY, "value.kind=state", *overrides)
+    config = settings(Sizes.of(*both), *TINY, *overrides)
     return build(config, *both, [make_backend(backend, device)], device=device)
 
 
@@ -109,7 +107,7 @@ def scramble(parts, seed=0):
     if parts.value:
         parts.value.actor.layers[-1][0].mul_(5)
         parts.value.tensors()["units"].copy_(torch.tensor([1.0, 5.0, -50.0, 50.0]))
-        parts.value.summit.fill_(3.4)
+        parts.value.tensors()["for_search"].copy_(torch.tensor([0.9, 0.02]))
     return parts
 
 

@@ -50,12 +50,14 @@ class ActorCritic:
         networks = {"critics": self.critics.params, "actor": self.actor.params}
         return networks | {"units": self._units, "for_search": self._for_search}
 
-    def __call__(self, z: Tensor, critics: MLP | None = None, rng: Generator | None = None) -> Tensor:
-        """z[*,Z] -> [*]. For a target, give a copy of the critics, and a generator."""
+    def __call__(
+        self, z: Tensor, critics: MLP | None = None, rng: Generator | None = None, blocked: Tensor | None = None
+    ) -> Tensor:
+        """z[*,Z] -> [*]. For a target, give a copy of the critics, a generator, and any masks' blocked[M,A]."""
         inputs = self.normalise(z).flatten(0, -2).T
-        return self.read(self._judge(critics or self.critics, inputs, rng)).view(z.shape[:-1])
+        return self.read(self._judge(critics or self.critics, inputs, rng, blocked)).view(z.shape[:-1])
 
-    def choose(self, z: Tensor, rng: Generator, optimism: float) -> Tensor:
+    def choose(self, z: Tensor, rng: Generator, optimism: float, blocked: Tensor | None = None) -> Tensor:
         """z[B,Z] -> the normalised[B,A] to act on with no search."""
         return self.act(z)
 
@@ -106,7 +108,7 @@ class ActorCritic:
         self.scale.copy_(scale)
         self.ceiling.copy_((self.high - 0.5 * scale).maximum(self.low))
 
-    def _judge(self, critics: MLP, inputs: Tensor, rng: Generator | None) -> Tensor:
+    def _judge(self, critics: MLP, inputs: Tensor, rng: Generator | None, blocked: Tensor | None) -> Tensor:
         """inputs[Z,M] -> each critic's output for the state, [2,1,M]"""
         chosen = self.actor(inputs)[0, : self.actions.size] if rng is None else self._drawn(inputs, rng)
         return critics(torch.cat([inputs, chosen.clamp(-1, 1)]))
@@ -127,34 +129,38 @@ class DiscreteActorCritic(ActorCritic):
     A state's value is that of the critics' best choices. The actor copies those, for rollouts to follow.
     """
 
-    def choose(self, z: Tensor, rng: Generator, optimism: float) -> Tensor:
+    def choose(self, z: Tensor, rng: Generator, optimism: float, blocked: Tensor | None = None) -> Tensor:
         """With `optimism`, choices whose values are nearly equal are all tried."""
         advantages = self.critics(self.normalise(z).T)[:, 1:].mean(0).T
         if optimism > 0:
             randomness = z.new_empty(advantages.shape).exponential_(generator=rng).log_()
             advantages = advantages.sub(randomness, alpha=_TEMPERATURE * optimism)
-        return self.actions.snap(advantages)
+        return self.actions.snap(_allowed(advantages, blocked))
 
     def regret(self, z: Tensor, normalised: Tensor, critics: MLP) -> Tensor:
         """z[M,Z], normalised[M,A] -> [M]: how much less these choices are worth than the best."""
         outputs = critics(self.normalise(z).T)
         return (outputs.mean(0) * (self.picks(self.greedy(outputs)) - self.picks(normalised.T))).sum(0) * self.scale
 
-    def greedy(self, outputs: Tensor) -> Tensor:
+    def greedy(self, outputs: Tensor, blocked: Tensor | None = None) -> Tensor:
         """Critics' outputs[2,1+A,M] -> the best normalised[A,M]"""
-        return self.actions.snap(outputs[:, 1:].detach().sum(0).T).T
+        return self.actions.snap(_allowed(outputs[:, 1:].detach().sum(0).T, blocked)).T
 
     def picks(self, normalised: Tensor) -> Tensor:
         """normalised[A,M] -> [1+A,M], 0 or 1: the outputs whose sum is their value."""
         return torch.cat([torch.ones_like(normalised[:1]), (normalised > 0).float()])
 
-    def _judge(self, critics: MLP, inputs: Tensor, rng: Generator | None) -> Tensor:
+    def _judge(self, critics: MLP, inputs: Tensor, rng: Generator | None, blocked: Tensor | None) -> Tensor:
         outputs = critics(inputs)
-        return (outputs * self.picks(self.greedy(outputs))).sum(1, keepdim=True)
+        return (outputs * self.picks(self.greedy(outputs, blocked))).sum(1, keepdim=True)
 
     def _policy(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         mean = self.actor(inputs)[0]
         return mean, torch.full_like(mean, _CHOICE_NOISE)
+
+
+def _allowed(advantages: Tensor, blocked: Tensor | None) -> Tensor:
+    return advantages if blocked is None else advantages.masked_fill(blocked, -math.inf)
 
 
 def perturbations(shape: tuple[int, ...], rng: Generator, device: torch.device) -> Tensor:

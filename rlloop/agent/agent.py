@@ -10,6 +10,8 @@ from torch import Generator, Tensor
 
 from rlloop.agent.monitor import SearchMonitor
 from rlloop.agent.search import Search
+from rlloop.envs.info import Info
+from rlloop.envs.masks import restricted, stacked
 from rlloop.models.ensemble import Ensemble
 from rlloop.models.ranges import Ranges, in_range
 from rlloop.problem.costs import Transition
@@ -38,6 +40,7 @@ class Situation(NamedTuple):
     first: np.ndarray  # [B] true where an episode starts; there, only `last.action` is remembered
     last: Decision
     preview: np.ndarray | None = None  # [B,H,O], as in `Context`
+    blocked: np.ndarray | None = None  # [B,A]
 
     @property
     def ahead(self) -> Tensor | None:
@@ -80,7 +83,9 @@ class Agent:
         # Leaving inference mode also turns gradients on.
         with self.turn.lock, torch.inference_mode(not self._gradients):
             given = (now.packed(), now.last.plan, now.last.carry, self._rng.manual_seed(seed), optimism, now.ahead)
-            outputs, plan, carry = self.decide(*given, monitor) if monitor else self._decide(*given)
+            blocked = None if now.blocked is None else torch.tensor(now.blocked, device=self.device)
+            plain = monitor is None and blocked is None
+            outputs, plan, carry = self._decide(*given) if plain else self.decide(*given, monitor, blocked)
             table = outputs.to("cpu", copy=True).numpy()
             if self._fixed_batch:  # the next replay overwrites them
                 plan, carry = plan.clone(), carry.clone()
@@ -122,12 +127,15 @@ class Agent:
         self, due: np.ndarray, now: Situation, seed: int, optimism: float = 0.0, strict: bool = True
     ) -> Decision:
         """As `act` and `verify` where due[B]; the other rows keep the last decision."""
-        (obs, first, last, preview), chosen = now, np.arange(len(due)) if self._fixed_batch else due.nonzero()[0]
+        (obs, first, last, *told), chosen = now, np.arange(len(due)) if self._fixed_batch else due.nonzero()[0]
         action, plan, carry = last.action.copy(), last.plan.clone(), last.carry.clone()
         for part, rows in enumerate(np.split(chosen, range(_AT_ONCE, len(chosen), _AT_ONCE))):
             some = Decision(last.action[rows], last.plan[rows], last.carry[rows], {}).forgetting(first[rows])
-            ahead = None if preview is None else preview[rows]
-            made, kept = self.act(Situation(obs[rows], first[rows], some, ahead), seed + part, optimism), due[rows]
+            ahead, blocked = (None if x is None else x[rows] for x in told)
+            made, kept = (
+                self.act(Situation(obs[rows], first[rows], some, ahead, blocked), seed + part, optimism),
+                due[rows],
+            )
             into, stats = rows[kept], {name: column[kept] for name, column in made.stats.items()}
             if len(into):
                 own = made._replace(carry=made.carry[kept], stats=stats)
@@ -135,12 +143,13 @@ class Agent:
             action[into], plan[into], carry[into] = made.action[kept], made.plan[kept], made.carry[kept]
         return Decision(action, plan, carry, {})
 
-    def preview(self, given: list) -> np.ndarray | None:
-        """Each env's `info["preview"]` -> [B,H,O]. It means nothing to an agent with no signals to give it for."""
+    def told(self, infos: list[Info]) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """Each env's -> a preview[B,H,O] and blocked[B,A]. A preview means nothing with no signals to give it for."""
         signals = self.problem.signals
-        tables = [signals.preview(one, self.search.horizon) for one in given] if signals.exogenous else []
+        tables = [signals.preview(info.preview, self.search.horizon) for info in infos] if signals.exogenous else []
         blank = next((table + np.nan for table in tables if table is not None), None)
-        return None if blank is None else np.stack([blank if table is None else table for table in tables])
+        preview = None if blank is None else np.stack([blank if table is None else table for table in tables])
+        return preview, stacked([info.blocked for info in infos])
 
     @torch.no_grad()
     def observe(self, now: Situation) -> tuple[Tensor, Tensor, Context]:
@@ -167,6 +176,7 @@ class Agent:
         The plan is its action, and then the rest of the best candidate; with no search, that action held.
         """
         _, z, context = self.observe(now)
+        context = context._replace(blocked=None if now.blocked is None else torch.tensor(now.blocked, device=z.device))
         chosen, monitor = self.actions.encode(torch.tensor(decision.action, device=self.device)), decision.monitor
         plan, best = chosen[:, None, None].repeat(1, 1, max(self.search.horizon, 1), 1), None
         if monitor is not None and monitor.best is not None and monitor.chosen is not None:
@@ -188,6 +198,7 @@ class Agent:
         optimism: float,
         preview: Tensor | None = None,
         monitor: SearchMonitor | None = None,
+        blocked: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """inputs[B,O+V+1] -> [B,V+stats], the next plan and the next carry. Packed, so that one copy goes each way.
 
@@ -196,9 +207,11 @@ class Agent:
         carry, z, context, first = self._observe(inputs, carry, preview)
         plan = torch.where(first.view(-1, *[1] * (plan.ndim - 1)), self.planner.init(len(z)), plan)
         chosen, plan, stats = self.search(
-            z, context, plan.detach() if self._gradients else plan, rng, optimism, monitor
+            z, context._replace(blocked=blocked), plan.detach() if self._gradients else plan, rng, optimism, monitor
         )
-        action = self.actions.decode(self.actions.break_ties(chosen.float().nan_to_num(0.0).clamp(-1, 1), rng))
+        chosen = chosen.float().nan_to_num(0.0)
+        chosen = chosen.clamp(-1, 1) if blocked is None else restricted(chosen, blocked)
+        action = self.actions.decode(self.actions.break_ties(chosen, rng))
         assert context.previous is not None
         action = self.problem.project(action, context.previous, context.ages)
         self.stat_names = list(stats)

@@ -59,11 +59,9 @@ class Explorer:
         self._decisions, self._fresh = 0, False
         self._region = self._next_region = TrustRegion.start(self._noise)
 
-    def situation(
-        self, obs: np.ndarray, first: np.ndarray, preview: np.ndarray | None = None, forget: bool = True
-    ) -> Situation:
+    def situation(self, obs: np.ndarray, first: np.ndarray, *told: np.ndarray | None, forget: bool = True) -> Situation:
         """With `forget`, an episode's start has moved the actuator, as a simulator's reset does."""
-        return Situation(obs, first | self._fresh, self.last.forgetting(first) if forget else self.last, preview)
+        return Situation(obs, first | self._fresh, self.last.forgetting(first) if forget else self.last, *told)
 
     def choose(self, now: Situation, phase: Phase, followed: bool = False, explore: bool = True) -> Decision:
         """Nothing changes until `commit`, so a step that fails can be taken again."""
@@ -166,13 +164,16 @@ class Explorer:
                 normalised = self._position(now).nan_to_num(0.0)
             elif cautious:
                 normalised = TrustRegion.wander(self._next_region, normalised, self._choices)
-            return codec.decode(normalised).numpy()
+            return self._decoded(normalised, now)
         # Changes sum to little, so a controller that starts from the last action does not drift away.
         size = torch.where(self._choices, _SWITCHING, _DITHER * (_WARY if self.exploration.has_limits else 1)).float()
         dither = size * explore * (self._next_noise - self._noise).masked_fill(first, 0)
-        return codec.decode(
-            codec.encode(torch.from_numpy(self.exploration.policy(now.obs, now.first))) + dither
-        ).numpy()
+        return self._decoded(codec.encode(torch.from_numpy(self.exploration.policy(now.obs, now.first))) + dither, now)
+
+    def _decoded(self, normalised: torch.Tensor, now: Situation) -> np.ndarray:
+        if now.blocked is not None:
+            normalised = normalised.masked_fill(torch.tensor(now.blocked), -math.inf)
+        return self._actions.decode(normalised).numpy()
 
     def _draw(self, now: Situation, seed: int, correlation: float) -> None:
         """The next standard normal noise, which follows the last within an episode."""
@@ -193,4 +194,4 @@ class Explorer:
         normalised = torch.addcmul(self._actions.encode(torch.from_numpy(action)), size.float(), self._next_noise)
         if self.exploration.visit_counts:
             normalised += _DUE * self.exploration.visit_counts.neglected(now.obs)
-        return self._actions.decode(normalised).numpy()
+        return self._decoded(normalised, now)

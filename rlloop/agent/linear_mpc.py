@@ -20,7 +20,7 @@ from rlloop.models.ensemble import Ensemble
 from rlloop.models.nominal import step_responses
 from rlloop.models.ranges import LARGEST
 from rlloop.problem.constraints import Bounds, RateLimit
-from rlloop.problem.costs import EconomicCost, MoveCost, TrackingCost, UserReward
+from rlloop.problem.costs import CostLimit, EconomicCost, MoveCost, TrackingCost, UserReward
 from rlloop.problem.problem import Problem
 from rlloop.protocols import Context
 
@@ -83,7 +83,9 @@ class LinearMPC:
     @staticmethod
     def suits(problem: Problem) -> bool:
         """Whether it knows what the problem is mainly about."""
-        known = UserReward not in map(type, problem.costs) and all(type(term) is Bounds for term in problem.on_states)
+        known = {UserReward, CostLimit}.isdisjoint(map(type, problem.costs)) and all(
+            type(term) is Bounds for term in problem.on_states
+        )
         return known and not problem.learned_reward
 
     def refresh(self) -> None:

@@ -14,6 +14,7 @@ from rlloop.agent.monitor import OutOfTime, SearchMonitor
 from rlloop.agent.move_blocking import MoveBlocking
 from rlloop.agent.objective import TIE, ExpectedReturn
 from rlloop.agent.setpoint_ramp import SetpointRamp
+from rlloop.envs.masks import restricted
 from rlloop.planners._search import shift
 from rlloop.protocols import Context, Planner, Score, Trajectories, WholeSearch
 from rlloop.support.errors import UserError
@@ -41,6 +42,8 @@ class Search:
         self.horizon, self.needs_gradients = horizon, bool(getattr(planner, "needs_gradients", False))
         self._actions, self.proposals, self.offsets, self.knots = imagination.actions, proposals, offsets, knots
         self.ramp = ramp
+        self.masked = torch.zeros((), device=self._actions.device)  # 1 once it has learned under action masks
+        self.optional = False  # whether the value alone gives all that the user asked for
         self.kernel: WholeSearch | None = None
         self._columns = knots.columns if knots else self._actions.size  # as the planner sees them
 
@@ -54,10 +57,12 @@ class Search:
         monitor: SearchMonitor | None = None,
     ) -> Found:
         """z[B,Z] and plan[B,...] -> the normalised action[B,A], the next plan and stats."""
-        value = self.value
-        if not self.horizon and value is not None:
-            return value.choose(z, rng, optimism), plan, {}
-        if self.kernel and (len(z) == 1 or torch.get_num_threads() == 1):  # it has one thread
+        value, blocked = self.value, context.blocked
+        # The model has never seen a masked choice, nor does it know later masks. The critics have learned both.
+        alone = not self.horizon or (blocked is not None and self.optional and bool(self.masked))
+        if alone and value is not None:
+            return value.choose(z, rng, optimism, blocked), plan, {}
+        if self.kernel and blocked is None and (len(z) == 1 or torch.get_num_threads() == 1):  # it has one thread
             action, plan, stats, best = self.kernel(z, plan, rng, optimism, monitor.left if monitor else math.inf)
             if monitor:
                 monitor.best, monitor.chosen = best, action
@@ -74,6 +79,7 @@ class Search:
         """candidates[B,N,*,*], as the planner sees them."""
         actions = self.knots.expand(candidates, reference) if self.knots and reference is not None else candidates
         actions = self._projected(actions, context) if self.imagination.problem.on_actions else actions
+        actions = actions if context.blocked is None else restricted(actions, context.blocked[:, None, None])
         whole = rng is None or self.value is not None
         return self.imagination.unroll(z, actions, rng, self.offsets, context, whole)
 

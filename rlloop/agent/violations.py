@@ -9,7 +9,7 @@ from torch import Tensor
 from rlloop.agent.imagination import Imagination
 from rlloop.models.ensemble import Ensemble
 from rlloop.models.intervals import Intervals
-from rlloop.problem.costs import Transition
+from rlloop.problem.costs import CostLimit, Transition
 from rlloop.protocols import Context, Trajectories
 
 PRIORITY = 100.0  # the weight of a priority's violations, over those of the next lower one
@@ -28,7 +28,9 @@ class Violations:
         self.deviations = NormalDist().inv_cdf(1 - problem.risk)
         # An end that pays is a goal, not a danger.
         self._avoids_ends = problem.termination is not None and problem.terminal_reward <= 0
-        self.priorities = sorted({term.priority for term in problem.on_states} | ({0} if self._avoids_ends else set()))
+        self._cost = problem.find(CostLimit)
+        unranked = {0} if self._avoids_ends or self._cost else set()
+        self.priorities = sorted({term.priority for term in problem.on_states} | unranked)
 
     def __call__(self, paths: Trajectories, context: Context) -> Tensor | None:
         """-> [B,N], summed over the steps up to any termination. It is 0 only where no particle violates any."""
@@ -40,6 +42,8 @@ class Violations:
         for term in self.problem.on_states:
             excess = term.excess(step, margins, units).clamp_min(0).sum(-1)
             totals[term.priority] += excess.where(alive, 0).sum(0).mean((0, 2))
+        if self._cost:
+            totals[0] += self._cost.excess(step).where(alive, 0).sum(0).mean((0, 2))
         if self._avoids_ends and (inside := self._time_to_leave(paths, step)) is not None:
             totals[0] += inside.mean((0, 2))
         *lower, top = (step.obs.new_zeros(step.obs.shape[2:5:2]) + total for total in totals.values())

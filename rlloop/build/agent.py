@@ -17,7 +17,7 @@ from rlloop.agent.rollout import ReferenceRollout
 from rlloop.agent.search import Search
 from rlloop.agent.setpoint_ramp import SetpointRamp
 from rlloop.agent.violations import Violations
-from rlloop.build.model import make_encoder, make_gate, make_model, make_stack
+from rlloop.build.model import make_cost, make_encoder, make_gate, make_model, make_stack
 from rlloop.build.parts import Parts
 from rlloop.build.problem import make_problem
 from rlloop.build.resources import check_agent, device_of
@@ -29,7 +29,7 @@ from rlloop.envs.actions import BoxActions, make_actions
 from rlloop.models.intervals import Intervals
 from rlloop.models.known import KnownDynamics
 from rlloop.planners._names import NAMES
-from rlloop.problem.costs import TrackingCost
+from rlloop.problem.costs import CostLimit, TrackingCost
 from rlloop.problem.problem import Problem
 from rlloop.protocols import Backend, Model, Network, Optimiser
 from rlloop.support.errors import UserError
@@ -77,10 +77,15 @@ def build(
     learned = None if dynamics else make_model(config, stack, actions, encoder, rng)
     model: Model = learned or KnownDynamics(Checked(dynamics, "dynamics", (signals.observed,)), actions)  # type: ignore[arg-type]
     options: list[Backend] = [*backends, Reference()]
-    planner = None if deadline else NAMES.get(config.planner._target_)
+    planner = None if deadline or config.limits.cost is not None else NAMES.get(config.planner._target_)
     backend = next(option for option in options if option.supports(model, planner, problem))
-    value = intervals = None
+    value = intervals = cost = None
     if learned is not None:
+        cost = make_cost(config, learned, actions, backend)
+        if config.limits.cost is not None:
+            problem = replace(
+                problem, costs=(*problem.costs, CostLimit(cost, config.limits.cost, learned.reward_scale))
+            )
         learned.net, intervals = backend.network(learned.net), Intervals(learned)
         if learned.observer:
             learned.observer.speed = config.model.observer_speed
@@ -101,7 +106,18 @@ def build(
     agent.guarded, agent.names = config.is_guarded, config.signals.observed if config.from_table else []
     functions = {"dynamics": dynamics, "reward": reward, "termination": termination}
     return Parts(
-        config, observation_space, actions, agent, learned, value, backend, intervals, ranges, violations, functions
+        config,
+        observation_space,
+        actions,
+        agent,
+        learned,
+        value,
+        backend,
+        intervals,
+        ranges,
+        violations,
+        functions,
+        cost,
     )
 
 
@@ -125,7 +141,7 @@ def _search(config: Config, objective: ExpectedReturn, violations: Violations, b
     columns, steps = (knots.columns, 1) if knots else (actions.size, max(horizon, 1))
     planner, proposals = make_planner(settings, columns, actions.device, steps), config.value.proposals
     search = Search(imagination, objective, planner, horizon, proposals * config.value.learned, offsets, knots, ramp)
-    search.kernel = backend.search(search)
+    search.kernel, search.optional = backend.search(search), not config.needs_search
     return search
 
 

@@ -28,8 +28,12 @@ def build_fastest(config: Config, observation_space: Space, action_space: Space,
     spaces, strict = (observation_space, action_space), config.backend == "fused"
     parts = build(config, *spaces, backends(config), batch=batch)
     if strict and isinstance(parts.backend, Reference):
-        own = "model.network" if config.model.network else "model.physics" if config.model.physics else "this model"
-        cause = f"{own} has no fast path" if backends(config) else "rlloop.backends is not installed"
+        model = config.model
+        named = {"model.network": model.network, "model.physics": model.physics, "model.loss": model.loss}
+        own = next((key for key, path in (named | {"value.learner": config.value.learner}).items() if path), None)
+        cause = (
+            f"{own or 'this model'} has no fast path" if own or backends(config) else "rlloop.backends is not installed"
+        )
         raise UserError(f"backend=fused, but {cause}: use backend=auto")
     if parts.backend.fixed_batch and not device_is_shared():  # or else nothing will be captured
         try:
@@ -57,7 +61,7 @@ def rebuilt(parts: Parts, config: Config) -> Parts:
 
 def backends(config: Config) -> list[Backend]:
     """Fastest first."""
-    if config.backend == "torch" or find_spec("rlloop.backends") is None:
+    if config.backend == "torch" or config.model.loss or config.value.learner or find_spec("rlloop.backends") is None:
         return []
     if (device := device_of(config)).type == "cpu":
         with collector_paused():

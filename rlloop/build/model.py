@@ -10,6 +10,7 @@ from rlloop.data.roles import Roles
 from rlloop.envs.actions import Actions
 from rlloop.envs.columns import Columns
 from rlloop.envs.spaces import discrete_columns
+from rlloop.models.cost import HIDDEN, CostModel
 from rlloop.models.encoder import Encoder
 from rlloop.models.ensemble import Ensemble, Heads
 from rlloop.models.gate import Gate
@@ -18,6 +19,7 @@ from rlloop.models.mlp import MLP
 from rlloop.models.modules import Modules
 from rlloop.models.nominal import ARX, NARX
 from rlloop.models.ranges import Ranges
+from rlloop.protocols import Backend
 from rlloop.support.errors import UserError
 from rlloop.support.seeding import derive_seed
 
@@ -48,6 +50,11 @@ def make_model(
     if model.physics and isinstance(stack, Regressors):
         physics = make_physics(model.physics, stack.layout, actions, rng.initial_seed())
     return Ensemble(stack, actions, net, config.learns_reward and not config.model_only, physics, encoder)
+
+
+def make_cost(config: Config, model: Ensemble, actions: Actions, backend: Backend) -> CostModel:
+    rng, sizes = Generator().manual_seed(derive_seed(config.seed, "cost")), [2 * model.stack.observed + actions.size]
+    return CostModel(model, actions, backend.network(MLP.random(1, [*sizes, *HIDDEN, 1], actions.device, rng)))
 
 
 def make_gate(config: Config, space: Space, signals: Roles, ranges: Ranges, arx: ARX) -> Gate | None:

@@ -14,12 +14,14 @@ from rlloop.config.schema import Config
 from rlloop.envs.actions import Actions
 from rlloop.envs.spaces import describe
 from rlloop.identification.checks import refit
+from rlloop.models.cost import CostModel
 from rlloop.models.encoder import Encoder
 from rlloop.models.ensemble import Ensemble
 from rlloop.models.intervals import Intervals
 from rlloop.models.ranges import Ranges
 from rlloop.protocols import Backend
 from rlloop.run.formats import NEWER
+from rlloop.support.errors import UserError
 from rlloop.support.state import nest, restore, snapshot
 from rlloop.training.calibration import guess_spreads
 
@@ -39,6 +41,7 @@ class Parts:
     ranges: Ranges
     violations: Violations
     functions: dict[str, Any]  # those that were given as objects, and not named in the config
+    cost: CostModel | None
     sample_time: float | None = None  # in seconds, if a table gave one
     refusal: str | None = None  # why it must not act
 
@@ -47,8 +50,9 @@ class Parts:
         return self.model.encoder if self.model else None
 
     def tensors(self) -> dict[str, Tensor]:
-        learned = {"model": self.model, "value": self.value, "intervals": self.intervals}
-        return nest(**{name: part.tensors() for name, part in learned.items() if part})
+        learned = {"model": self.model, "value": self.value, "intervals": self.intervals, "cost": self.cost}
+        masked = {"masked": self.agent.search.masked}
+        return nest(**{name: part.tensors() for name, part in learned.items() if part}) | masked
 
     def restore(self, contents: dict[str, Any]) -> None:
         """From a checkpoint's."""
@@ -59,6 +63,13 @@ class Parts:
         untrained = self.config.is_guarded and self.model is not None and not self.model.inputs.count.any()
         self.refusal = contents.get("refusal") or (UNTRAINED if untrained else None)
         self.refresh()
+
+    def need_costs(self) -> None:
+        if self.config.limits.cost is not None and not (self.cost and self.cost.rows):
+            raise UserError(
+                'limits.cost needs costs to learn from, and no step has had one: give info["cost"] at every step, '
+                "an array named costs in a dataset, or cost= to record"
+            )
 
     def refresh(self) -> None:
         """Works out what follows from the weights. Call it when they have changed."""

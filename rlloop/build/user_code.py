@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,13 @@ from rlloop.identification.grey_box import MAX_PARAMETERS
 from rlloop.models.history import Layout
 from rlloop.models.modules import Modules
 from rlloop.models.nominal import Physics
-from rlloop.protocols import Planner
+from rlloop.protocols import Loss, Planner
 from rlloop.support.errors import UserError
 from rlloop.support.imports import check_arguments, locate
 from rlloop.support.parsing import unknown_key
 from rlloop.support.seeding import seeded_globally
+from rlloop.training.actor_critic import ActorCriticLearner
+from rlloop.training.losses import dynamics_loss, users_dynamics_loss
 
 
 def make_planner(config: PlannerConfig, action_dim: int, device: torch.device, horizon: int) -> Planner:
@@ -57,6 +60,20 @@ def make_physics(path: str, layout: Layout, actions: Actions, seed: int) -> Phys
     if (count := sum(weight.numel() for weight in module.parameters() if weight.requires_grad)) > MAX_PARAMETERS:
         raise UserError(f"model.physics has {count:,} parameters to fit, and the limit is {MAX_PARAMETERS}")
     return Physics(module, layout, actions)
+
+
+def make_loss(path: str | None) -> Loss:
+    if path is None:
+        return dynamics_loss
+    check_arguments(function := locate(path, "model.loss"), f"model.loss={path} gets mean, std, target", True, 0, 0, 0)
+    return partial(users_dynamics_loss, function)
+
+
+def learner_class(path: str | None) -> type[ActorCriticLearner]:
+    kind = locate(path, "value.learner") if path else ActorCriticLearner
+    if not (isinstance(kind, type) and issubclass(kind, ActorCriticLearner)):
+        raise UserError(f"value.learner={path} must be a subclass of rlloop.learners.ActorCriticLearner")
+    return kind
 
 
 @dataclass

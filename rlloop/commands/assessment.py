@@ -81,6 +81,8 @@ def assess(request: Request, overrides: Sequence[str]) -> dict[str, Any]:
         "returns": returns.tolist(),
         "terminated": metrics["eval/terminated"],
         "success": metrics.get("eval/success"),
+        "success_once": metrics.get("eval/success_once"),
+        "cost": metrics.get("eval/cost"),
         "coverage": diagnostics.coverage(agent, controller._parts.intervals, played),
         "latency_ms": dict(zip(("median", "p99"), np.percentile(latencies, [50, 99]).tolist(), strict=True)),
     }

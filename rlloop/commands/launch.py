@@ -35,7 +35,9 @@ def launch(arguments: Sequence[str]) -> None:
             (app.app_help if flags.help else app.hydra_help)(name, parser, flags)
         elif flags.cfg:
             if flags.cfg != "hydra" and flags.package is None:
-                print("# auto: settled when the run starts. Plants and pictures have their own defaults: see docs/config.md")
+                print(
+                    "# auto: settled when the run starts. Plants and pictures have their own defaults: see docs/config.md"
+                )
             app.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
         elif flags.info:
             app.show_info(flags.info, name, overrides)

@@ -11,7 +11,7 @@ from rlloop.support.keys import dotted
 _PACKAGE = Path(__file__).resolve().parent.parent
 CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-# The files give these a value. Plants and pictures have their own, and a run under way keeps the one that it began with.
+# The files give these a value. Plants and pictures have their own, and a run under way keeps what it began with.
 OVERRIDABLE = [
     f"{section}.{name}"
     for section, names in {

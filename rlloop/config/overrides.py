@@ -90,7 +90,8 @@ def _written(value: Any, key: str) -> str:
     if isinstance(value, Sequence):
         return "[" + ",".join(_written(item, key) for item in value) + "]"
     if callable(value) and (
-        key in ("model.network", "model.physics", "reward", "termination", "limits.function", "explore.policy")
+        key in ("model.network", "model.physics", "model.loss", "value.learner")
+        or key in ("reward", "termination", "limits.function", "explore.policy")
         or key.endswith("_target_")
     ):
         return _text(path_of(value, key))

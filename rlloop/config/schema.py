@@ -40,6 +40,7 @@ MAY_CHANGE = (
 )
 # What an operator asks of a running controller. These change only by name, so that no default drops a limit.
 ON_REQUEST = ("limits", "move_cost", "signals.ranges", "signals.max_missing", "signals.weights", "signals.bands")
+GOAL = ("reward", "termination", "discount", "terminal_reward", "forfeit")  # what a value is learned for
 CONFIGURABLE = ("limits", "move_cost", "signals.weights", "signals.bands")  # between two decisions
 
 
@@ -80,6 +81,7 @@ class PlannerConfig:
 class ModelConfig:
     network: str | None
     physics: str | None
+    loss: str | None
     kwargs: dict[str, Any]
     history: Annotated[Whole, within(1, 256)]
     linear: StrictBool
@@ -101,6 +103,7 @@ class ModelConfig:
 @dataclass
 class ValueConfig:
     learned: StrictBool
+    learner: str | None
     hidden: Widths
     layer_norm: StrictBool
     proposals: Count
@@ -122,6 +125,7 @@ class LimitsConfig:
     move: Listed[Weight] | None
     dwell: Listed[Annotated[Whole, within(0, 100_000)] | None] | None
     priority: Listed[Whole | None] | None
+    cost: Weight | None
     risk: Annotated[Number, within(1e-9, 0.5)]
 
     @property
@@ -188,6 +192,7 @@ class Config:
     termination: str | None
     move_cost: Listed[Weight]
     dataset: str | list[str] | None
+    start_from: str | None
     resume: str | None
     env: EnvConfig
     signals: Signals
@@ -253,8 +258,8 @@ class Config:
     @property
     def needs_search(self) -> bool:
         """Whether the user has asked for anything that the value alone does not give."""
-        own = self.planner._target_ not in NAMES
-        return not self.value.learned or own or self.limits.on_state or self.constrains_actions or any(self.move_cost)
+        own, limited = self.planner._target_ not in NAMES, self.limits.on_state or self.limits.cost is not None
+        return not self.value.learned or own or limited or self.constrains_actions or any(self.move_cost)
 
     def plain(self) -> dict[str, Any]:
         tree = asdict(self)
@@ -285,6 +290,8 @@ def parse_config(tree: dict[str, Any]) -> Config:
     config.auto = frozenset(auto)
     if config.model.kwargs and config.model.network is None:
         raise UserError("model.kwargs are for model.network, which is not set")
+    if config.value.learner and not config.value.learned:
+        raise UserError("value.learner does not go with value=none")
     signals = config.signals
     if not config.from_table and (signals.outputs or signals.actions or any(map(vars(signals).get, _COLUMNS))):
         raise UserError(

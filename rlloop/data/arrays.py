@@ -21,6 +21,8 @@ _NAMES = {
     "timeouts": ("truncated", "truncation"),
     "next_observations": ("next_ob", "next_state"),
     "next_missing": (),
+    "costs": (),
+    "next_action_masks": (),
 }
 _NOTES = ("info", "metadata")  # D4RL's own extras
 

@@ -80,6 +80,9 @@ class ReplayBuffer:
         self.truncated = self._zeros((1,), torch.bool)
         self._next_missing = self._zeros((1,), torch.bool)  # a logged end whose final state was not kept
         self._successor = self._zeros((), torch.int64)
+        # These exist once a row has had one. Rows that had none hold zeros.
+        self._costs: Tensor | None = None  # [N,2] the cost, and 1 where it is known
+        self._blocked: Tensor | None = None  # [N,A] the choices that the next state's mask forbids
         self._make_views()
 
     def __len__(self) -> int:
@@ -163,12 +166,31 @@ class ReplayBuffer:
             self._advance(n, stream, ends[piece][-1])
             start += n
 
+    def _annotate(self, rows: Any, costs: Any, blocked: Any) -> None:
+        """For one row or K: their costs[K], NaN if unknown, and blocked[K,A]. Either may be None."""
+        costs = np.asarray(np.nan if costs is None else costs, np.float32)
+        if self._costs is None and not np.isnan(costs).all():
+            self._costs = self._zeros((2,), torch.float32)
+        if self._blocked is None and blocked is not None and blocked.any():
+            self._blocked = self._zeros(blocked.shape[-1:], torch.bool)
+        if self._costs is not None:
+            known = ~np.isnan(costs)
+            self._costs[rows] = torch.from_numpy(np.stack([np.where(known, costs, 0), known], -1)).to(self._costs)
+        if self._blocked is not None:
+            self._blocked[rows] = False if blocked is None else torch.tensor(blocked != 0, device=self.device)
+
+    def _annotations(self, rows: Any) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """As `_annotate` takes them."""
+        pairs, blocked = (None if x is None else x[rows].cpu().numpy() for x in (self._costs, self._blocked))
+        return None if pairs is None else np.where(pairs[:, 1] > 0, pairs[:, 0], np.float32("nan")), blocked
+
     def _keep(self, kept: Tensor) -> None:
         """Closes up the rows of one stream that has not wrapped, less those where kept[N] is false."""
         rows = kept.nonzero()[:, 0].to(self.device)
         gap = rows.diff(append=rows.new_tensor([self.size])) > 1
-        for name in COLUMNS:
-            getattr(self, name)[: len(rows)] = getattr(self, name)[rows]
+        for column in (getattr(self, name) for name in (*COLUMNS, "_costs", "_blocked")):
+            if column is not None:
+                column[: len(rows)] = column[rows]
         self.size = self._added = len(rows)
         self.pointer, linked = self.size % self.capacity, (self._successor[: self.size] != _NONE) & ~gap
         self.truncated[: self.size, 0] |= gap & (self.dones[: self.size, 0] == 0)
@@ -265,7 +287,7 @@ class ReplayBuffer:
         return {name: value for name, value in vars(self).items() if name not in ("_views", "_cells")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"_costs": None, "_blocked": None} | state)
         self._make_views()
 
 

@@ -45,6 +45,19 @@ class Checks:
         _refuse_rows(name, (values != 0) & (values != 1), 0, "is neither 0 nor 1")
         return values == 1
 
+    def costs(self, array: np.ndarray, start: int = 0) -> np.ndarray:
+        """NaN is a cost that is not known."""
+        unknown = np.isnan(array)
+        values = self.numbers("costs", np.where(unknown, 0, array), start)[:, 0]
+        return np.where(unknown.ravel(), np.float32("nan"), values)
+
+    def blocked(self, masks: np.ndarray, start: int = 0) -> np.ndarray:
+        if not self._actions.groups:
+            raise UserError(f"action masks are for discrete actions, and these are {self._actions.space}")
+        values = self.numbers("next_action_masks", masks, start, (self._actions.size,))
+        _refuse_rows("next_action_masks", ((values != 0) & (values != 1)).any(1), start, "is neither 0 nor 1")
+        return values == 0
+
     def observations(self, name: str, array: np.ndarray, start: int = 0) -> np.ndarray:
         """Flattened already, or as the space gives them."""
         space = self._space

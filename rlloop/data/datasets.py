@@ -156,7 +156,13 @@ def _import_arrays(arrays: Mapping[str, Any], buffer: ReplayBuffer, checks: Chec
         actions = checks.actions("actions", arrays["actions"][rows], start)
         paid = arrays["rewards"][rows] if "rewards" in arrays or reward is None else reward(obs[:n], actions, after)
         columns = (obs[:n], actions, checks.numbers("rewards", paid, start), after, terminals[rows], timeouts[rows])
-        buffer._extend(*(column[keep[rows]] for column in columns), next_missing=missing[rows][keep[rows]])
+        kept, first = keep[rows], buffer.size
+        buffer._extend(*(column[kept] for column in columns), next_missing=missing[rows][kept])
+        costs = checks.costs(arrays["costs"][rows], start)[kept] if "costs" in arrays else None
+        masks = (
+            checks.blocked(arrays["next_action_masks"][rows], start)[kept] if "next_action_masks" in arrays else None
+        )
+        buffer._annotate(slice(first, buffer.size), costs, masks)
     exported = "next_missing" in arrays  # by rlloop, so each row is a true step
     return [] if exported else _screened(buffer, checks, keep.nonzero()[0])
 
@@ -172,6 +178,11 @@ def _import_minari(dataset: Any, buffer: ReplayBuffer, checks: Checks) -> list[s
             rewards = checks.numbers("rewards", episode.rewards)
             flags = [checks.flags(name, getattr(episode, name)) for name in ("terminations", "truncations")]
             buffer._extend(obs[:-1], actions, rewards, obs[1:], *flags)
+            costs, masks = ((episode.infos or {}).get(key) for key in ("cost", "action_mask"))
+            steps = slice(-len(actions), None)  # the first info is the reset's
+            costs = None if costs is None else checks.costs(costs[steps])
+            masks = checks.blocked(masks[steps]) if isinstance(masks, np.ndarray) else None
+            buffer._annotate(slice(buffer.size - len(actions), buffer.size), costs, masks)
         except UserError as error:
             raise UserError(f"episode {episode.id}: {error}") from error
         buffer.end_episode()

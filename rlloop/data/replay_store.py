@@ -20,10 +20,13 @@ _SYNC_SECONDS = 1.0
 
 
 class ReplayStore:
-    def __init__(self, run: Path, buffer: ReplayBuffer) -> None:
+    def __init__(self, run: Path, buffer: ReplayBuffer, choices: int | None = None) -> None:
+        """`choices` is the length of an action mask. With None, as before format 7, a row has no mask and no cost."""
         observed, width = buffer.states.shape[1], buffer.action_dim
-        self._buffer, self._sizes = buffer, {"observed": observed, "width": width}
+        self._buffer, self._sizes = buffer, {"observed": observed, "width": width, "choices": choices}
         numbers = [(name, "<f4", (n,)) for name, n in zip(_FIELDS, (observed, width, 1, observed), strict=True)]
+        self._choices = choices
+        numbers += [] if choices is None else [("cost", "<f4", (1,)), ("blocked", "u1", (choices + -choices % 4,))]
         # `back` is the count of rows since the one before in the same episode, or 0.
         self._rows = AppendLog(run / "rows", [*numbers, ("back", "<u4"), ("flags", "u1", (4,))])
         self._album = _Album(run, buffer.frames) if isinstance(buffer, FrameBuffer) else None
@@ -32,7 +35,7 @@ class ReplayStore:
         self._failure: UserError | None = None
 
     def append(self, step: tuple, continues: bool) -> tuple:
-        """Takes a row as `ReplayBuffer.add` does, and gives it as stored. The death of the process cannot lose it."""
+        """Takes a row as `add_row` does, and gives it as stored. The death of the process cannot lose it."""
         if failure := self._failure:
             self._failure = None
             raise failure
@@ -43,7 +46,8 @@ class ReplayStore:
         row = np.zeros(1, self._rows.record)
         for name, value in zip(_FIELDS, step, strict=False):
             row[name] = value
-        row["flags"][0, :2], row["back"] = step[4:], continues
+        row["flags"][0, :2], row["back"] = step[4:6], continues
+        self._annotate(row, *step[6:])
         self._rows.write(row)
         return step
 
@@ -103,6 +107,7 @@ class ReplayStore:
             for name, column in zip((*_FIELDS, *_FLAGS), columns, strict=True):
                 stored = getattr(buffer, name)
                 stored[serials % capacity] = torch.tensor(np.ascontiguousarray(column)).to(stored)
+            buffer._annotate(serials % capacity, *self._annotations(rows))
             linked = (rows["back"] > 0) & (serials - rows["back"] >= oldest)
             successors = torch.from_numpy(serials[linked] % capacity + 1).to(buffer.device)
             buffer._successor[(serials - rows["back"])[linked] % capacity] = successors
@@ -125,8 +130,10 @@ class ReplayStore:
             if self._album and not self._album.holds(row["states"], row["next_states"]):  # a power cut took them
                 self._rows.written -= 1
                 return
+            cost, blocked = self._annotations(row)
+            cost = None if cost is None or np.isnan(cost) else float(cost)
             numbers = (row["states"], row["actions"], float(row["rewards"][0]), row["next_states"])
-            yield (*numbers, *map(bool, row["flags"][:2])), bool(row["back"])
+            yield (*numbers, *map(bool, row["flags"][:2]), cost, blocked), bool(row["back"])
 
     def cut(self) -> None:
         for append_log in self._ledgers:
@@ -142,7 +149,16 @@ class ReplayStore:
             rows[name] = getattr(buffer, name)[places].cpu().numpy()
         rows["flags"][:, :3] = np.hstack([getattr(buffer, name)[places].cpu().numpy() for name in _FLAGS])
         rows["back"] = back
+        self._annotate(rows, *buffer._annotations(places))
         return rows
+
+    def _annotate(self, rows: np.ndarray, costs: Any = None, blocked: Any = None) -> None:
+        if self._choices is not None:
+            rows["cost"][:, 0] = np.nan if costs is None else costs
+            rows["blocked"][:, : self._choices] = 0 if blocked is None else blocked
+
+    def _annotations(self, rows: Any) -> tuple[Any, Any]:
+        return (None, None) if self._choices is None else (rows["cost"][..., 0], rows["blocked"][..., : self._choices])
 
 
 class _Album:

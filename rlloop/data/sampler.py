@@ -38,6 +38,7 @@ class Uniform:
         self._buffer, self._pool, self._history, self._read = buffer, pool, history, read
         self.logged = 0  # the first rows ever added came from a dataset
         self._before: dict[int, Tensor] = {}  # each row's predecessor, by the count of rows added; shared with parts
+        self._episodes: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # likewise: the rows in order, and their ends
 
     def __len__(self) -> int:
         return self._buffer.size if self._pool is None else len(self._pool)
@@ -45,6 +46,17 @@ class Uniform:
     @property
     def added(self) -> int:
         return self._buffer._added
+
+    @property
+    def has_masks(self) -> bool:
+        return self._buffer._blocked is not None
+
+    def costs(self) -> tuple[Tensor, Tensor] | None:
+        if self._buffer._costs is None:
+            return None
+        rows = self._all()
+        costs, known = self._buffer._costs[rows].T
+        return rows[known > 0], costs[known > 0]
 
     def draw(self, shape: tuple[int, ...], rng: Generator) -> Tensor:
         if self._pool is None:
@@ -62,13 +74,27 @@ class Uniform:
             logged = first + torch.randint(left, (count,), generator=rng, device=rng.device).to(starts.device)
             starts = logged.where(chances < (_KEPT - share) / (1 - share), starts)
         steps = self.windows(starts, length)
-        return steps._replace(logged=((starts >= first) & (starts < first + left))[:, None, None])
+        return steps._replace(
+            logged=((starts >= first) & (starts < first + left))[:, None, None], rows=starts[:, None, None]
+        )
 
     def rows(self, rows: Tensor) -> Steps:
         known = ~self._buffer._next_missing.index_select(0, rows)
         states, actions, rewards, next_states, dones = self._buffer._gather(rows)
         columns = (self._read(states), actions, rewards, self._read(next_states), dones)
-        return Steps(*columns, known, torch.ones_like(known), self._past(rows))
+        blocked = None if self._buffer._blocked is None else self._buffer._blocked[rows]
+        return Steps(*columns, known, torch.ones_like(known), self._past(rows), blocked=blocked)
+
+    def later(self, rows: Tensor, rng: Generator) -> Tensor:
+        if self.added not in self._episodes:
+            order, lengths = self._buffer._by_episode()
+            counts = torch.tensor(lengths, device=order.device)
+            self._episodes.clear()
+            self._episodes[self.added] = order, order.argsort(), counts.cumsum(0).repeat_interleave(counts)
+        order, places, ends = self._episodes[self.added]
+        left = ends[places[rows]] - places[rows]
+        ahead = torch.randint(2**31, rows.shape, generator=rng, device=rng.device).to(rows.device) % left
+        return order[places[rows] + ahead]
 
     def windows(self, starts: Tensor, length: int) -> Steps:
         rows, mask = self._buffer._window_rows(starts, length)

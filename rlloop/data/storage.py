@@ -34,12 +34,30 @@ def stored_buffer(run: Path, contents: dict[str, Any]) -> ReplayBuffer:
         buffer: ReplayBuffer = FrameBuffer(rows, Frames(columns, config["num_envs"]), state["width"])
     else:
         buffer = ReplayBuffer(rows, state["observed"], state["width"])
-    restore_buffer(buffer, state, replay_store := ReplayStore(run, buffer))
+    restore_buffer(buffer, state, replay_store := ReplayStore(run, buffer, state.get("choices")))
     for step, continues in replay_store.later() if online else ():
         if not continues:
             buffer.end_episode()
-        buffer.add(*step)
+        add_row(buffer, step)
     return buffer
+
+
+def add_row(buffer: ReplayBuffer, step: tuple, stream: int = 0) -> None:
+    """`step` is what `ReplayBuffer.add` takes, and then a cost and blocked[A], each or None."""
+    row, (cost, blocked) = buffer.pointer, step[6:]
+    buffer.add(*step[:6], stream=stream)
+    if any(x is not None for x in (cost, blocked, buffer._costs, buffer._blocked)):
+        buffer._annotate(row, cost, blocked)
+
+
+def copy_rows(source: ReplayBuffer, target: ReplayBuffer) -> None:
+    """Into an empty buffer, episode by episode. If not all fit, the oldest episodes are left out."""
+    rows = source._by_episode()[0][-target.capacity :]
+    columns = [getattr(source, name)[rows].numpy() for name in COLUMNS[:-1]]
+    dones, truncated, missing = (column > 0 for column in columns[4:])
+    truncated |= ~dones & ~source._follow(rows)[1].numpy()[:, None]
+    target._extend(*columns[:4], dones, truncated, next_missing=missing[:, 0])
+    target._annotate(slice(len(rows)), *source._annotations(rows))
 
 
 def open_episode(buffer: ReplayBuffer, stream: int, steps: int) -> np.ndarray:
@@ -53,6 +71,15 @@ def open_episode(buffer: ReplayBuffer, stream: int, steps: int) -> np.ndarray:
     ).numpy()
 
 
+def episode_returns(buffer: ReplayBuffer) -> tuple[Tensor, np.ndarray, np.ndarray]:
+    """Each episode's first row, length and return. A last one that the log cuts off is left out, unless it is all."""
+    rows, lengths = buffer._by_episode()
+    starts = np.cumsum([0, *lengths[:-1]])
+    returns = np.add.reduceat(buffer.rewards[rows, 0].cpu().double().numpy(), starts)
+    whole = slice(-1 if len(lengths) > 1 and not buffer.dones[rows[-1]] and lengths[-1] < max(lengths) else None)
+    return rows[starts[whole]], np.array(lengths)[whole], returns[whole]
+
+
 def logged_arrays(buffer: ReplayBuffer) -> dict[str, np.ndarray]:
     """Episode by episode."""
     rows, lengths = buffer._by_episode()
@@ -63,7 +90,9 @@ def logged_arrays(buffer: ReplayBuffer) -> dict[str, np.ndarray]:
     real = terminals | ~buffer._next_missing[rows, 0].numpy()  # the others bridge a table's missing readings
     timeouts[:-1] |= ~real[1:] & ~terminals[:-1]
     rows, terminals, timeouts = rows[real], terminals[real], timeouts[real]
-    return {
+    costs, blocked = buffer._annotations(rows)
+    infos = {"costs": costs, "next_action_masks": None if blocked is None else ~blocked}
+    return {name: column for name, column in infos.items() if column is not None} | {
         "observations": _observations(buffer, buffer.states[rows]),
         "actions": buffer.actions[rows].numpy(),
         "rewards": buffer.rewards[rows, 0].numpy(),

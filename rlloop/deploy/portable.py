@@ -52,6 +52,9 @@ class Portable(torch.nn.Module):
             raise UserError("an export does a fixed amount of work: set planner.deadline_ms=null")
         if self.parts.agent.search.needs_gradients:
             raise UserError(f"planner={self.parts.config.planner.name} needs gradients: export with planner=cem")
+        if self.parts.agent.search.masked and self.parts.agent.search.horizon:
+            remedy = "planner.horizon=0 exports its critics, which have learned to avoid masked choices"
+            raise UserError(f"this run learned under action masks, and an export takes none: {remedy}")
         if isinstance(actions, DiscreteActions) and actions._hidden.any():
             raise UserError(f"the choices of {actions.space} do not fit in float32")
         if model is not None:  # the weights are final, and a trace cannot read them

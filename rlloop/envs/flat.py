@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from rlloop.envs.actions import make_actions
+from rlloop.envs.info import Info
+from rlloop.envs.masks import forbids
 from rlloop.envs.pictures import rendered
 from rlloop.envs.spaces import flatten, observation_size
 from rlloop.support.errors import UserError
@@ -37,8 +39,7 @@ class FlatEnv(gym.Wrapper):
         self.metadata = dict(env.metadata)  # a vector env writes to it
         self._closed, self._gaps = False, gaps
         self.episode_steps = 0  # counting repeats
-        self.success: bool | None = None  # the last that `info` said of it in this episode
-        self.preview: Any = None  # what the last `info` gave as that
+        self.info = Info()
         try:
             self.seen = view(gym.spaces.Box(0, 255, (pixels, pixels, 3), np.uint8) if pixels else env.observation_space)
             size = observation_size(self.seen)
@@ -63,16 +64,18 @@ class FlatEnv(gym.Wrapper):
         return self.metadata.get("render_fps") or 30
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        self.episode_steps, self.success = 0, None
+        self.episode_steps = 0
         result = self.env.reset(seed=seed)
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise self._refusal("reset does not give (observation, info), as Gymnasium's API has it,")
-        self.preview = result[1].get("preview") if isinstance(result[1], dict) else None
+        self._read(self.info.at_reset, result[1], self._actions)
         return self._flat(result[0]), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        total = 0.0
-        for _ in range(self.action_repeat):
+        total, self.info = 0.0, self.info.at_decision()
+        for repeat in range(self.action_repeat):
+            if repeat and self.info.blocked is not None and forbids(self.info.blocked, action, self._actions):
+                break
             self.episode_steps += 1
             try:
                 result = self.env.step(self._actions.to_env(action))
@@ -83,16 +86,13 @@ class FlatEnv(gym.Wrapper):
             if not (isinstance(result, tuple | list) and len(result) == 5):
                 raise self._refusal(f"step does not give {_STEP}; old Gym's 4-tuple has one `done` for both ends,")
             obs, reward, terminated, truncated, info = result
-            self.preview = info.get("preview") if isinstance(info, dict) else None
-            for key in ("success", "is_success") if isinstance(info, dict) else ():
-                if isinstance(said := info.get(key), int | float | np.bool_ | np.number):
-                    self.success = bool(said)
             paid = self._number(reward, "the reward")
             # A reward may be made of the missing reading, and its step is never stored.
             total += 0 if self._gaps and not abs(paid) <= 3e38 and not np.isfinite(self._flat(obs)).all() else paid
             if not abs(total) <= 3e38:  # the buffer is float32
                 raise self._refusal(f"the reward is {reward}")
             ends = self._number(terminated, "terminated") > 0, self._number(truncated, "truncated") > 0
+            self._read(self.info.after_step, info, self._actions, any(ends))
             if any(ends):
                 break
         return self._flat(obs), total, *ends, {}
@@ -108,6 +108,12 @@ class FlatEnv(gym.Wrapper):
             return np.asarray(self.env.render())
         except gym.error.DependencyNotInstalled as error:
             raise UserError(f"{self.name} cannot render: {error}") from error
+
+    def _read(self, method: Callable[..., Info], *arguments: Any) -> None:
+        try:
+            self.info = method(*arguments)
+        except UserError as error:
+            raise self._refusal(f"{error},") from error
 
     def _flat(self, obs: Any) -> np.ndarray:
         try:

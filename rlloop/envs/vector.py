@@ -15,6 +15,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rlloop.envs.flat import FlatEnv
+from rlloop.envs.info import Info
 from rlloop.support.errors import UserError
 
 # A terminal or a scheduler sends these to every process. The run saves, and then closes its workers itself.
@@ -28,8 +29,7 @@ class Outcome(NamedTuple):
     terminated: bool
     truncated: bool
     episode_steps: int
-    success: bool | None
-    preview: Any
+    info: Info
 
 
 class _Member(gym.Wrapper):
@@ -41,15 +41,13 @@ class _Member(gym.Wrapper):
         super().__init__(env)
         self._index = index
 
-    def begin(self, seeds: dict[int, int]) -> tuple[np.ndarray, Any] | None:
-        return (self.env.reset(seed=seeds[self._index])[0], self.env.preview) if self._index in seeds else None
+    def begin(self, seeds: dict[int, int]) -> tuple[np.ndarray, Info] | None:
+        return (self.env.reset(seed=seeds[self._index])[0], self.env.info) if self._index in seeds else None
 
     def play(self, actions: dict[int, np.ndarray]) -> Outcome | None:
         if self._index not in actions:
             return None
-        return Outcome(
-            *self.env.step(actions[self._index])[:4], self.env.episode_steps, self.env.success, self.env.preview
-        )
+        return Outcome(*self.env.step(actions[self._index])[:4], self.env.episode_steps, self.env.info)
 
     def safely(self, method: str, shares: dict[int, Any]) -> Any:
         """In a worker. Gymnasium sends an exception by pickle, and waits for ever if that fails."""
@@ -74,8 +72,8 @@ class Envs:
     def __len__(self) -> int:
         return int(self._vector.num_envs)
 
-    def begin(self, seeds: dict[int, int]) -> dict[int, tuple[np.ndarray, Any]]:
-        """Resets the envs that have a seed; gives their observations and previews."""
+    def begin(self, seeds: dict[int, int]) -> dict[int, tuple[np.ndarray, Info]]:
+        """Resets the envs that have a seed; gives their observations and infos."""
         return self._call("begin", seeds)
 
     def play(self, actions: dict[int, np.ndarray]) -> dict[int, Outcome]:

@@ -17,6 +17,10 @@ class Moments:
     def tensors(self) -> dict[str, Tensor]:
         return {"sums": self._sums, "table": self._table}
 
+    def forget(self, columns: slice) -> None:
+        """The next update starts them afresh."""
+        self._sums[:, columns] = 0
+
     def update(self, values: Tensor, weights: Tensor | None = None) -> None:
         """values[M,C]; weights[M,C] of 0 leave an entry out."""
         values = values.double()

@@ -7,7 +7,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from rlloop.data.roles import whole_periods
+from rlloop.models.cost import CostModel
 from rlloop.protocols import TransitionFunction
+
+_NEGLIGIBLE = 0.05  # of the usual cost
+_PENALTY = 10.0  # for a step well past limits.cost, in standard deviations of the reward
 
 
 class Transition(NamedTuple):
@@ -67,3 +71,21 @@ class MoveCost:
 
     def __call__(self, step: Transition) -> Tensor:
         return ((step.action - step.previous_action).abs() * self.weights).sum(-1)
+
+
+@dataclass(frozen=True)
+class CostLimit:
+    """A bound on a step's expected cost. A plan that passes it is a violation. It is also a penalty, so that the value
+    learns the way round."""
+
+    model: CostModel
+    limit: float
+    reward_scale: Tensor
+
+    def excess(self, step: Transition) -> Tensor:
+        """-> [*], in usual costs. A network never gives exactly 0, so a small cost counts as none."""
+        cost, scale = self.model(*step[:3]), self.model.scale
+        return (cost - (_NEGLIGIBLE * scale).clamp_min(self.limit)).clamp_min(0) / scale.clamp_min(1e-30)
+
+    def __call__(self, step: Transition) -> Tensor:
+        return _PENALTY * self.reward_scale * (4 * self.excess(step)).tanh()

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 VERSION = 7
 # Parts that an older checkpoint may lack. They start afresh, and the rows to come fill them.
-NEWER = ("intervals", "calibration", "idling", "expansion", "regularisation", "predictability")
+NEWER = ("intervals", "calibration", "idling", "expansion", "regularisation", "predictability", "cost", "masked")
 REMOVED = ["planner.force_offsets", "explore.episodes", "explore.reach"]
 REMOVED += [f"value.{name}" for name in ("real_weight", "kind", "candidates", "nudge", "restraint")]
 # Before format 7 these keys served other losses, so a run goes on with today's.
@@ -59,9 +59,16 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
             "value": value | _RELEARNED | {"updates": max(value["updates"], 4 * value["updates"] * (not leads))}
         }
     added: dict[str, dict[str, Any]] = {
-        "value": {"pessimism": 1.0, "layer_norm": leads},
+        "value": {"pessimism": 1.0, "layer_norm": leads, "learner": None},
         "model": {"taper": 0, "network": None, "kwargs": {}, "history": 1, "linear": False}
-        | {"resolution": 0, "code": 16, "physics": None, "method": "least_squares", "observer_speed": 1.0},
+        | {
+            "resolution": 0,
+            "code": 16,
+            "physics": None,
+            "loss": None,
+            "method": "least_squares",
+            "observer_speed": 1.0,
+        },
         "explore": {"noise": 0.0, "policy": None},
         "offline": {"cloning": 0.0},
         "planner": {"solver_iterations": 0, "knots": 0, "deadline_ms": None, "offsets": leads}
@@ -70,14 +77,14 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
         | dict.fromkeys(("time", "reward", "episode", "terminated", "tag", "value"))
         | {"ranges": {}, "periods": {}, "max_missing": 5, "bands": None}
         | {"weights": [1.0] * len(signals["setpoints"]) if tracks else None},
-        "limits": dict.fromkeys(("low", "high", "function", "move", "dwell", "priority")) | {"risk": 0.05},
+        "limits": dict.fromkeys(("low", "high", "function", "move", "dwell", "priority", "cost")) | {"risk": 0.05},
         "env": {"parallel": False, "pixels": None, "action_levels": None},
         "checkpoint": {"replay": True},
     }
     sections = {section: keys | config.get(section, {}) for section, keys in added.items()}
     for section, _, name in (key.partition(".") for key in REMOVED):
         sections[section].pop(name, None)
-    return {"move_cost": [0.0], "forfeit": False} | config | sections
+    return {"move_cost": [0.0], "forfeit": False, "start_from": None} | config | sections
 
 
 def _rename(contents: dict[str, Any]) -> None:

@@ -31,6 +31,7 @@ from rlloop.run import checkpoint, folder
 from rlloop.run.formats import NEWER, VERSION
 from rlloop.run.logs import Logs
 from rlloop.runner import verdict
+from rlloop.runner.expectation import returns_of
 from rlloop.runner.identification import Identification
 from rlloop.runner.log_review import LogReview
 from rlloop.runner.memory import awaits_rows, enough_rows, select_history
@@ -38,6 +39,7 @@ from rlloop.runner.provenance import Provenance
 from rlloop.runner.summary import summarise
 from rlloop.runner.table import FOUND, identify
 from rlloop.runner.task import Task
+from rlloop.runner.transfer import Earlier, Transfer
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
 from rlloop.support.state import nest
@@ -67,16 +69,27 @@ class Run:
         self._log_review = LogReview(training)
         self._written: Config | None = None
         self._identification: Identification | None = None  # of a new run's log
+        self._transfer = Transfer(**training["transfer"]) if training.get("transfer") else None
+        earlier = Earlier(config, task, provenance.record["env"]) if config.start_from and saved is None else None
+        self._found |= earlier.shapes if earlier else {}
         with opening.timed("train_seconds"):
             config = self._settled(config, saved)
+        if earlier:
+            earlier.check(config)
         # The keys that were left at `auto`, until the first rows have shown whether the agent needs memory.
         self._open: list[str] = training.get("open", []) if saved else self._left_open(config)
         step = (training.get("collector") or {}).get("steps", 0)
         with opening.timed("compile_seconds"):
             self.parts = self._build(config)
-            recorder = Recorder(self._make_buffer(training, config.steps - step), config.num_envs)
-            learning = make_learning(self.parts, recorder.buffer)
-        self.replay_store = stack.enter_context(closing(ReplayStore(path, recorder.buffer)))
+            recorder = Recorder(
+                self._make_buffer(training, config.steps - step + (earlier.rows if earlier else 0)), config.num_envs
+            )
+            self._transfer = earlier.hand_over(self.parts, recorder.buffer) if earlier else self._transfer
+            learning = make_learning(self.parts, recorder.buffer, None, task.goals)
+        if earlier and self._transfer and not self._transfer.offline_updates(config):
+            learning.schedule.skip_to_online()
+        choices = training["buffer"].get("choices") if saved else sum(self.parts.actions.groups)
+        self.replay_store = stack.enter_context(closing(ReplayStore(path, recorder.buffer, choices)))
         self.collector = Collector(task.training, recorder, config.seed) if task.training else None
         watch = None if config.terminal_reward else QuittingWatch()
         self.trainer = Trainer(
@@ -106,7 +119,7 @@ class Run:
     @property
     def offline(self) -> bool:
         """Whether the agent has had no step of its own yet, and so should keep to what the data shows."""
-        return self.trainer.recorder.steps == 0 and self.config.dataset is not None
+        return self.trainer.recorder.steps == 0 and bool(self.config.dataset or self.config.start_from)
 
     def save(self) -> None:
         trainer, learning = self.trainer, self.trainer.learning
@@ -122,6 +135,7 @@ class Run:
             **self._log_review.state_dict(),
             "found": self._found,
             "open": self._open,
+            "transfer": self._transfer and self._transfer.state_dict(),
             "online": self.task.online,
         }
         checkpoint.write(self.path, self.parts.contents(self.offline) | {"training": training})
@@ -195,7 +209,7 @@ class Run:
 
     def _left_open(self, config: Config) -> list[str]:
         keys = sorted(key for key in config.auto if key in PLAIN and not under(key, MAY_CHANGE))
-        return keys * awaits_rows(config, self._sizes)
+        return keys * (awaits_rows(config, self._sizes) and not config.start_from)
 
     def _build(self, config: Config) -> Parts:
         batch = max(config.num_envs, min(config.eval.episodes, AT_ONCE))
@@ -234,7 +248,7 @@ class Run:
                 self.parts = self._build(settle(config, self._sizes, found=self._found))
                 earlier, trainer.learning = (
                     trainer.learning,
-                    make_learning(self.parts, buffer, trainer.learning.explorer.exploration.policy),
+                    make_learning(self.parts, buffer, trainer.learning.explorer.exploration.policy, self.task.goals),
                 )
                 trainer.learning.explorer.succeed(earlier.explorer)
                 self.parts.dry_run(np.ones((config.num_envs, self._sizes.observations), np.float32))
@@ -242,7 +256,11 @@ class Run:
     def _rebuild(self, config: Config) -> Parts:
         """With all that has been learned."""
         parts, earlier = rebuilt(self.parts, config), self.trainer.learning
-        learning = make_learning(parts, self.trainer.recorder.buffer, earlier.explorer.exploration.policy)
+        if earlier.schedule.rounds:
+            parts.need_costs()
+        learning = make_learning(
+            parts, self.trainer.recorder.buffer, earlier.explorer.exploration.policy, self.task.goals
+        )
         state, learner = earlier.schedule.state_dict(), learning.schedule.model
         if isinstance(learner, NominalLearner):
             state["optimisers"] |= nest(model=learner.resized(earlier.schedule.model.tensors()))
@@ -263,8 +281,16 @@ class Run:
         model, buffer = self.parts.model, self.trainer.recorder.buffer
         if self.trainer.lacks_excitation and model and verdict.shows_effects(buffer, self.parts.agent.problem.signals):
             self.trainer.progress.excited = math.inf
+        if self._transfer:
+            self._transfer.review(self.parts, self.trainer.learning, self.trainer.progress.pending)
+        if schedule.rounds == schedule.offline_rounds and self.config.dataset and not self.config.from_table:
+            progress = self.trainer.progress
+            progress.dataset_return, progress.expected_return = returns_of(self.parts, schedule.source, buffer)
+        if schedule.source.has_masks:
+            self.parts.agent.search.masked.fill_(1)
         self.parts.refresh()
         self._assess()
+        self.parts.need_costs()
 
     def _assess(self) -> None:
         config, learning = self.config, self.trainer.learning
@@ -277,6 +303,8 @@ class Run:
         learning.proven = bool(config.dataset) and may_harm and not self._log_review.reason
         learning.schedule.source.logged = self._log_review.rows
         learning.wary = config.has_signals and not learning.proven
+        if self._transfer:
+            self._transfer.apply(config, learning)
 
     def _take_in(self, dataset: Dataset, new: bool, coming: int) -> None:
         config, buffer, agent = self.config, self.trainer.recorder.buffer, self.parts.agent

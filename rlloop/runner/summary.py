@@ -24,6 +24,8 @@ def summarise(parts: Parts, task: Task, trainer: Trainer) -> dict[str, Any]:
         "eval_return": progress.eval_return if evaluated else None,
         "eval_success": progress.eval_success if evaluated else None,
         "warmup_return": progress.warmup_return,
+        "dataset_return": progress.dataset_return,
+        "expected_return": progress.expected_return,
         "train_seconds": progress.train_seconds,
         "eval_seconds": progress.eval_seconds,
         "compile_seconds": progress.compile_seconds,

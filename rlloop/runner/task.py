@@ -16,6 +16,7 @@ from rlloop.config.schema import Config
 from rlloop.data.datasets import Dataset
 from rlloop.envs.columns import Columns
 from rlloop.envs.flat import FlatEnv
+from rlloop.envs.goals import Goals, goals_of
 from rlloop.envs.make import make_by_id, wrap
 from rlloop.envs.opening import open_more, opened
 from rlloop.envs.pictures import pictured
@@ -38,6 +39,7 @@ class Task:
     spare: FlatEnv | None = None  # to evaluate on; without one, evaluation shares the training env
     training: Envs | None = None
     online: bool = False  # whether the user steps the plant
+    goals: Goals | None = None
 
     def lend(self, count: int) -> AbstractContextManager[list[FlatEnv]]:
         """From one to `count` envs to evaluate on."""
@@ -135,7 +137,7 @@ def _open_envs(config: Config, source: EnvSource, stack: ExitStack, new: bool) -
         warnings.warn(problem, stacklevel=1)  # a stored run must still open
     spaces = (envs[0].seen, envs[0].env.action_space)
     training = workers or Envs([partial(envs.__getitem__, i) for i in range(count)], name, envs[0].borrowed, False)
-    return Task(name, *spaces, envs[: max(count, 1)], make, spare, training)
+    return Task(name, *spaces, envs[: max(count, 1)], make, spare, training, goals=goals_of(envs[0].env, spaces[0]))
 
 
 def _spaces_of_data(config: Config, dataset: Dataset) -> tuple[gym.Space, gym.Space]:

@@ -28,7 +28,7 @@ def train(
 ) -> tuple[Parts, dict[str, Any]]:
     """From settings to the trained agent and the run's summary. `path` is absolute."""
     find_device(config.device)
-    if not config.steps and not config.dataset:
+    if not config.steps and not (config.dataset or config.start_from):
         raise UserError("steps=0 leaves nothing to learn from: raise steps, or give a dataset")
     dataset = dataset_of(config)  # before an env can change the directory
     with computing(config.threads), folder.locked(path), ExitStack() as stack:

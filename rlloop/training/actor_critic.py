@@ -8,9 +8,10 @@ from torch import Generator, Tensor
 
 from rlloop.agent.actor_critic import ActorCritic, DiscreteActorCritic
 from rlloop.protocols import Backend, Metrics, Sampler, Steps
+from rlloop.support.errors import UserError
 from rlloop.support.state import nest
+from rlloop.training import losses
 from rlloop.training.experience import Experience
-from rlloop.training.losses import actor_loss, choice_loss, critic_loss, squared_loss
 from rlloop.training.optimiser import falling_rates
 from rlloop.training.regularisation import Regularisation
 from rlloop.training.returns import mixed, window_targets
@@ -20,9 +21,9 @@ GROUP = 8  # gradient steps whose targets are worked out at once
 _DELAY = 2  # of the critics' steps to each of the actor's (Fujimoto et al., 2018)
 _FOLLOW = 0.01  # the least that the target critics move towards the critics in a step
 _FOLLOW_CHOICES = 0.04  # with no gradient to climb, errors feed back less
-_WIDENING = (
-    0.5  # of a choice's regret, taken off its target, so that small gaps outlast errors (Bellemare et al., 2016)
-)
+_MASKED = 0.1  # the masked choices' part of the critics' loss
+# Of a choice's regret, taken off its target, so that small gaps outlast errors (Bellemare et al., 2016).
+_WIDENING = 0.5
 
 
 class Settings(NamedTuple):
@@ -33,6 +34,17 @@ class Settings(NamedTuple):
 
 
 class ActorCriticLearner:
+    """For `value.learner`, subclass it and replace `targets`, `critic_loss`, `choice_loss`, `actor_loss` or `update`.
+
+    Attributes:
+        value: the actor and critics. `value(z, critics, rng)` is the value[*] of states z[*,Z].
+        target_critics: the critics' slow copy.
+        settings: the `discount`, and `value.*`'s `batch_size`, `horizon` and `learning_rate`.
+    """
+
+    critic_loss, choice_loss = staticmethod(losses.critic_loss), staticmethod(losses.choice_loss)
+    actor_loss = staticmethod(losses.actor_loss)
+
     def __init__(
         self,
         value: ActorCritic,
@@ -44,7 +56,8 @@ class ActorCriticLearner:
     ) -> None:
         self.value, self.settings, self.target_critics = value, settings, value.critics.copy()
         self._experience, self._regularisation, self._expansion = experience, regularisation, expansion
-        self.kernel = backend.steps(critic_loss, actor_loss, choice_loss, squared_loss)
+        self.kernel = backend.steps(self.critic_loss, self.actor_loss, self.choice_loss, losses.squared_loss)
+        self.pace = 1.0  # the share of the learning rate in use
         self._critics, self._actor = (backend.optimiser(net, 1e-2) for net in (value.critics, value.actor))
         self._follow = value.centre.new_zeros(())
         self.step = backend.compile(self._step, [*value.tensors().values(), *self.tensors().values()])
@@ -55,12 +68,13 @@ class ActorCriticLearner:
         return {"slow": self.target_critics.params} | nest(**{name: part.tensors() for name, part in parts.items()})
 
     def update(self, source: Sampler, rng: Generator, steps: int, optimism: float = 0.0) -> Metrics:
-        settings, share = self.settings, self._expansion.adapt()
+        """One round of `steps` gradient steps. Gives the figures to log."""
+        settings, share = self.settings, self._expansion.adapt(source.dataset_share)
         copying = self._regularisation.begin(source.dataset_share, int(self._critics.tensors()["steps"]))
         # The targets move on about once for each pass over the rows, which is often while those are few.
         least = _FOLLOW_CHOICES if self.value.actions.groups else _FOLLOW
         self._follow.fill_(min(max(settings.batch_size / len(source), least), 1))
-        rates = falling_rates(settings.learning_rate, steps, self._follow.device)
+        rates = falling_rates(self.pace * settings.learning_rate, steps, self._follow.device)
         figures = []
         for real, some in self._experience.windows(source, rates, settings.batch_size, settings.horizon, rng, GROUP):
             figures.append(self.step(some, rng, optimism, share > 0, *real)[0].clone())
@@ -71,9 +85,10 @@ class ActorCriticLearner:
 
     def targets(self, real: Steps, rng: Generator) -> Tensor:
         """M windows -> [M,1]: their discounted rewards, and then the target critics' value."""
-        size = real.states.shape[2]
-        last = real.next_states.gather(1, (real.mask.sum(1, keepdim=True) - 1).expand(-1, 1, size))[:, 0]
-        later = self.value(last, self.target_critics, rng)[:, None, None].expand_as(real.rewards)
+        blocked = None if real.blocked is None else real.blocked[:, -1]  # a window repeats its last step
+        later = self.value(real.next_states[:, -1], self.target_critics, rng, blocked)[:, None, None].expand_as(
+            real.rewards
+        )
         return window_targets(real.rewards, later, real.dones, real.mask, self.settings.discount)
 
     def _step(self, rates: Tensor, rng: Generator, optimism: float, imagines: bool, *columns: Tensor) -> tuple[Tensor]:
@@ -83,7 +98,9 @@ class ActorCriticLearner:
         z, normalised, targets, weights, cloning = self._rows(real, count, rng, optimism, imagines)
         if isinstance(value, DiscreteActorCritic):
             regret = value.regret(z.flatten(0, 1), normalised.flatten(0, 1), self.target_critics)
-            targets = targets - _WIDENING * regret.view_as(targets)
+            regret = regret.view_as(targets)
+            regret[:, self.settings.batch_size :] *= real.blocked is None
+            targets = targets - _WIDENING * regret
         targets = targets.clamp(value.low, value.high)
         value.rescale(targets, self.target_critics, steps=count)
 
@@ -102,13 +119,34 @@ class ActorCriticLearner:
         """For each of G steps: states, actions, targets, their weights and cloning weights, each [G,M,*]."""
         assert real.logged is not None
         columns = (real.states[:, 0], real.actions[:, 0], self.targets(real, rng))
+        if not isinstance(columns[2], Tensor) or columns[2].shape != (len(real.states), 1):
+            raise UserError(
+                f"{type(self).__name__}.targets must return a tensor with one column and a row for each window"
+            )
         rows = [x.unflatten(0, (count, -1)) for x in (*columns, self._regularisation.cloning(real.logged[:, 0]))]
         rows.insert(3, torch.ones_like(rows[2]))
+        if real.blocked is not None:
+            half = count * (self.settings.batch_size // 2)
+            masked = self._masked(real.next_states[:half, 0], real.blocked[:half, 0], rng)
+            return mixed(rows, [x.unflatten(0, (count, -1)) for x in masked], _MASKED)
         if not imagines:
             return rows
         starts, later = rows[0][:, : rows[0].shape[1] // 2], partial(self.value, critics=self.target_critics, rng=rng)
         imagined = self._expansion.step(starts.flatten(0, 1), later, rng, optimism)
         return mixed(rows, [x.unflatten(0, (count, -1)) for x in imagined], self._expansion.share)
+
+    def _masked(self, z: Tensor, blocked: Tensor, rng: Generator) -> list[Tensor]:
+        """z[M,Z], blocked[M,A] -> z, a masked choice[M,A], and a target[M,1] below the best allowed one's.
+
+        No step shows a masked choice's value, and the actor and the planner see later states with no mask.
+        """
+        value = self.value
+        assert isinstance(value, DiscreteActorCritic)
+        best = value.greedy(self.target_critics(value.normalise(z).T), blocked).T
+        choice = value.actions.snap(best + blocked * z.new_empty(blocked.shape).uniform_(3, 4, generator=rng))
+        changed = (choice > best).sum(1)
+        worth = value(z, self.target_critics, rng, blocked) - 0.5 * value.scale * changed
+        return [z, choice, worth.where(changed > 0, torch.nan)[:, None]]
 
     def _descend(self, tables: Tensor, noise: Tensor, rates: Tensor, pulls: Tensor) -> Tensor:
         """tables[G,Z+A+3,M] -> the mean figures. The actor learns from the last N rows, with noise[K,A,N]."""
@@ -117,13 +155,13 @@ class ActorCriticLearner:
             states, taken, (cloning,) = (x[:, -noise.shape[2] :] for x in (table[:size], table[size:-3], table[-1:]))
             if isinstance(value, DiscreteActorCritic):
                 given = (value.picks(table[size:-3]), *table[-3:], value.actions.groups)
-                own.append(self._critics.step(choice_loss, table[:size], *given, rate=rate))
+                own.append(self._critics.step(self.choice_loss, table[:size], *given, rate=rate))
                 if not i % _DELAY:
                     best = value.greedy(value.critics(states))
-                    others.append(self._actor.step(squared_loss, states, best, rate=rate)[None])
+                    others.append(self._actor.step(losses.squared_loss, states, best, rate=rate)[None])
             else:
-                own.append(self._critics.step(critic_loss, table[:-3], *table[-3:-1], rate=rate))
+                own.append(self._critics.step(self.critic_loss, table[:-3], *table[-3:-1], rate=rate))
                 if not i % _DELAY:
                     given = (value.critics, states, noise[i // _DELAY], taken, cloning, pulls)
-                    others.append(self._actor.step(actor_loss, states, *given, rate=rate))
+                    others.append(self._actor.step(self.actor_loss, states, *given, rate=rate))
         return torch.cat([torch.stack(own).mean()[None], torch.stack(others).mean(0)])

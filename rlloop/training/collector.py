@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from rlloop.data.storage import open_episode
+from rlloop.envs.info import Info
 from rlloop.envs.vector import Envs
 from rlloop.support.errors import UserError
 from rlloop.support.seeding import derive_seed
@@ -38,7 +39,7 @@ class Collector:
         self._envs, self._recorder, self._seed = envs, recorder, seed
         self._scripts: dict[int, _Script] = {}  # of the envs that have been reset
         self._obs = np.zeros((len(envs), envs.observed), np.float32)
-        self.previews: list[Any] = [None] * len(envs)  # each env's last `info["preview"]`
+        self.infos = [Info()] * len(envs)  # each env's last
 
     @property
     def between_episodes(self) -> bool:
@@ -58,12 +59,12 @@ class Collector:
             raise UserError(f"step {self._recorder.steps + 1} of the run: {error}") from error
         ended, after = [], np.array([outcome.obs for outcome in outcomes.values()])
         sound = believes(after, np.array([outcome.terminated for outcome in outcomes.values()]))
-        for i, (obs, reward, terminated, truncated, steps, success, preview) in outcomes.items():
-            self.previews[i] = preview
-            step = Step(self._obs[i], action[i], reward, obs, terminated, truncated)
+        for i, (obs, reward, terminated, truncated, steps, info) in outcomes.items():
+            self.infos[i] = info
+            step = Step(self._obs[i], action[i], reward, obs, terminated, truncated, info.cost, info.blocked)
             self._scripts[i].actions.append(action[i].copy())
             self._scripts[i].digests.append(_digest(obs))
-            if over := self._recorder.add(i, step, steps - self._recorder.episodes[i].steps, success, sound[i]):
+            if over := self._recorder.add(i, step, steps - self._recorder.episodes[i].steps, info, sound[i]):
                 ended += over
                 del self._scripts[i]
         self._obs = after
@@ -114,7 +115,7 @@ class Collector:
                     self._abandon(i)
             for i, outcome in self._envs.play({i: script.actions[step] for i, script in wanted.items()}).items():
                 self._obs[i], self._recorder.episodes[i].steps = outcome.obs, outcome.episode_steps
-                self.previews[i] = outcome.preview
+                self.infos[i] = outcome.info
                 self._scripts[i].digests.append(-1 if outcome.terminated or outcome.truncated else _digest(outcome.obs))
                 totals[i] += outcome.reward
             step += 1
@@ -130,6 +131,6 @@ class Collector:
         return derive_seed(self._seed, "episode", i, self._recorder.episodes[i].number)
 
     def _reset(self, scripts: dict[int, _Script]) -> None:
-        for i, (obs, preview) in self._envs.begin({i: script.seed for i, script in sorted(scripts.items())}).items():
-            self._obs[i], self.previews[i], scripts[i].digests = obs, preview, [_digest(obs)]
+        for i, (obs, info) in self._envs.begin({i: script.seed for i, script in sorted(scripts.items())}).items():
+            self._obs[i], self.infos[i], scripts[i].digests = obs, info, [_digest(obs)]
         self._scripts |= scripts

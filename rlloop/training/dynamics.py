@@ -1,16 +1,15 @@
 """Fits the ensemble to real steps by maximum likelihood, each member on its own batches."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
 from rlloop.models.ensemble import Ensemble
-from rlloop.protocols import Backend, Metrics, Sampler, Steps
+from rlloop.protocols import Backend, Loss, Metrics, Sampler, Steps
 from rlloop.support.state import nest
 from rlloop.training.experience import Experience
-from rlloop.training.losses import dynamics_loss
+from rlloop.training.losses import GAUSSIAN, dynamics_loss
 from rlloop.training.optimiser import falling_rates
 from rlloop.training.predictability import Predictability
 
@@ -27,12 +26,14 @@ class DynamicsLearner:
         learning_rate: float,
         weight_decay: float,
         predictability: Predictability,
+        loss: Loss = dynamics_loss,
     ) -> None:
         self._model, self._experience, self.predictability = model, experience, predictability
-        self._batch_size, self._learning_rate = batch_size, learning_rate
+        self._batch_size, self._learning_rate, self._loss = batch_size, learning_rate, loss
+        self.pace = 1.0  # the share of the learning rate in use
         self._chunk = experience.chunk
         self._optimiser = backend.optimiser(model.net, weight_decay)
-        self.kernel = backend.steps(dynamics_loss)
+        self.kernel = backend.steps(loss)
         self.step = backend.compile(self._step, [model.net.params, *self.tensors().values()])
 
     def tensors(self) -> dict[str, Tensor]:
@@ -48,8 +49,9 @@ class DynamicsLearner:
     def observe(self, source: Sampler) -> None:
         """Take new rows into the normalisers. Call it once for each row."""
         model, heads = self._model, self._model.heads
+        rng = Generator().manual_seed(source.added)
         for piece in source.pieces(self._chunk):
-            steps, targets, weights = self._read(piece)
+            steps, targets, weights = self._read(self._experience.varied(piece, rng))
             model.inputs.update(steps.states)
             model.targets.update(targets, weights)
             model.can_end.copy_(torch.maximum(model.can_end, steps.dones.max()))
@@ -87,18 +89,22 @@ class DynamicsLearner:
         members, batch = self._model.members, self._batch_size
         ends = source.near_ends()
         end_rows = min(len(ends), batch // _END_SHARE)
-        rates = falling_rates(self._learning_rate, steps, self._model.device)
+        rates = falling_rates(self.pace * self._learning_rate, steps, self._model.device)
         total = rates.new_zeros(())
         for some in rates.split(max(1, self._chunk // (members * batch))):
             rows = source.draw((len(some), members, batch), rng)
             if end_rows:
                 rows[..., :end_rows] = ends.draw((len(some), members, end_rows), rng)
-            tables = self._table(source.rows(rows.flatten())).unflatten(0, rows.shape).mT.contiguous()
+            tables = (
+                self._table(self._experience.varied(source.rows(rows.flatten()), rng))
+                .unflatten(0, rows.shape)
+                .mT.contiguous()
+            )
             if self.kernel:
                 total += self.kernel(self._optimiser, tables, some, self.predictability.loss_weights)
             else:
                 total += sum(self.step(table, rate)[0].clone() for table, rate in zip(tables, some, strict=True))
-        return {"model/loss": float(total) / steps + 0.5 * math.log(2 * math.pi)}
+        return {"model/loss": float(total) / steps + GAUSSIAN}
 
     def _read(self, stored: Steps) -> tuple[Steps, Tensor, Tensor]:
         """M rows -> the same in the model's terms, their targets[M,T], and the targets' weights[M,T]."""
@@ -123,4 +129,4 @@ class DynamicsLearner:
         """table[E,features,M]"""
         count, loss_weights = self._model.heads.targets, self.predictability.loss_weights
         columns = table.split([table.shape[1] - 2 * count - 1, count, 1, count], 1)
-        return (self._optimiser.step(dynamics_loss, *columns, loss_weights, rate=rate),)
+        return (self._optimiser.step(self._loss, *columns, loss_weights, rate=rate),)

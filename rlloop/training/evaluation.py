@@ -10,6 +10,7 @@ import torch
 
 from rlloop.agent.agent import Agent, Situation
 from rlloop.envs.flat import FlatEnv
+from rlloop.envs.info import Info
 from rlloop.protocols import Metrics
 from rlloop.support.seeding import derive_seed
 from rlloop.training.recorder import Ended, episode_metrics
@@ -25,11 +26,13 @@ class Played:
     rewards: list[float] = field(default_factory=list)
     steps: int = 0
     terminated: bool = False
-    success: bool | None = None
+    info: Info = field(default_factory=Info)  # the last
+    cost: float | None = None
 
     @property
     def ended(self) -> Ended:
-        return Ended(sum(self.rewards), self.steps, self.terminated, self.success, self.rewards[-1])
+        rewards, info = self.rewards, self.info
+        return Ended(sum(rewards), self.steps, self.terminated, info.success, rewards[-1], info.success_once, self.cost)
 
     def states(self, agent: Agent) -> torch.Tensor:
         """[T+1,Z]: what the model made of each observation, when it came."""
@@ -99,7 +102,7 @@ def _play_together(
     while going.any():
         obs, count = np.stack([episode.observations[-1] for episode in played]), max(len(e.actions) for e in played)
         seed = derive_seed(first_seed, "evaluate", count)
-        now = Situation(obs, np.full(len(envs), count == 0), decision, agent.preview([env.preview for env in envs]))
+        now = Situation(obs, np.full(len(envs), count == 0), decision, *agent.told([env.info for env in envs]))
         decision = agent.act_where(going, now, seed, optimism, strict=False)
         for i in going.nonzero()[0]:
             env, episode = envs[i], played[i]
@@ -107,7 +110,8 @@ def _play_together(
             episode.observations.append(after)
             episode.actions.append(decision.action[i])
             episode.rewards.append(reward)
-            episode.steps, episode.success = env.episode_steps, env.success
+            episode.steps, episode.info = env.episode_steps, env.info
+            episode.cost = episode.cost if env.info.cost is None else (episode.cost or 0.0) + env.info.cost
             over = episode.terminated or truncated
             going[i] = not over and episode.steps < limit
             if not (going[i] or over or env.has_time_limit):

@@ -9,6 +9,7 @@ from torch import Generator, Tensor
 
 from rlloop.envs.actions import Actions
 from rlloop.protocols import Model, Sampler, Steps
+from rlloop.training.hindsight import Hindsight
 
 _CHUNK = 32  # gradient steps whose windows are gathered at once
 _ROWS, _FLOATS = 8192, 2**22  # wide observations are gathered in smaller chunks
@@ -21,6 +22,7 @@ class Experience:
     actions: Actions
     relabel: Callable[[Steps], Steps]  # to the rewards and ends that are planned for
     observed: int = 1  # the numbers in an observation and its past
+    hindsight: Hindsight | None = None
 
     @property
     def chunk(self) -> int:
@@ -43,13 +45,18 @@ class Experience:
         )
         return steps._replace(states=z, actions=self.actions.encode(steps.actions), next_states=next_z, past=None)
 
+    def varied(self, steps: Steps, rng: Generator) -> Steps:
+        """Rows[M,*] for the model to learn from."""
+        return self.hindsight.scattered(steps, rng) if self.hindsight else steps
+
     def windows(
         self, source: Sampler, rates: Tensor, batch_size: int, length: int, rng: Generator, group: int = 1
     ) -> Iterator[tuple[Steps, Tensor]]:
         """For each G = `group` gradient steps: G*B relabelled windows, [G*B,L,*], and the steps' rates[G]."""
         steps = min(_CHUNK, _FLOATS // (batch_size * length * self.observed))
         for some in rates.split(max(1, steps // group) * group):
-            drawn = self.planned_for(source.replay(len(some) * batch_size, length, rng))
+            drawn = source.replay(len(some) * batch_size, length, rng)
+            drawn = self.planned_for(self.hindsight.replayed(drawn, source, rng) if self.hindsight else drawn)
             for i, own in enumerate(some.split(group)):
                 yield drawn.map(itemgetter(slice(i * group * batch_size, (i + 1) * group * batch_size))), own
 

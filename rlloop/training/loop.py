@@ -55,7 +55,7 @@ class Loop:
     def _collect(self, collector: Collector) -> None:
         trainer, explorer = self.trainer, self.trainer.learning.explorer
         with trainer.progress.timed("train_seconds"), self._saving_on_error():
-            now = explorer.situation(*collector.observe(), explorer.agent.preview(collector.previews))
+            now = explorer.situation(*collector.observe(), *explorer.agent.told(collector.infos))
             decision = trainer.choose(explorer, now, trainer.phase())
             explorer.agent.verify(now, decision, strict=False)
             ended = collector.step(decision.action, partial(explorer.agent.believes, decision))

@@ -1,6 +1,7 @@
 """Every loss. Each takes a network's outputs[E,out,M], and gives the sum to descend and a figure to log."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,7 +10,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from rlloop.agent.actor_critic import PRIOR_STD
 from rlloop.models.ensemble import Heads, log_std
 from rlloop.protocols import Network
+from rlloop.support.errors import UserError
 
+GAUSSIAN = 0.5 * math.log(2 * math.pi)  # the constant that a dynamics loss's figure leaves out
 SOFTNESS = 0.1  # the temperature at which advantages are read as a policy, in standard deviations of the value
 
 
@@ -28,6 +31,23 @@ def dynamics_loss(
     say = std.detach() * loss_weights[heads.means]
     ends = binary_cross_entropy_with_logits(out[:, heads.end], dones[:, 0], reduction="sum")
     return (say * surprise).sum() + ends, surprise.mean()
+
+
+def users_dynamics_loss(
+    function: Callable[..., Tensor], out: Tensor, targets: Tensor, dones: Tensor, weights: Tensor, loss_weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As `dynamics_loss`, with the user's function of the means, deviations and targets in place of beta-NLL."""
+    heads = Heads.of(out.shape[1])
+    each = function(out[:, heads.means].mT, log_std(out[:, heads.spreads]).exp().mT, targets.mT)
+    if not isinstance(each, Tensor) or each.shape != targets.mT.shape or not each.requires_grad:
+        raise UserError(
+            f"model.loss must return a tensor with gradients, of its arguments' shape {tuple(targets.mT.shape)}"
+        )
+    each = weights * each.mT
+    if not each.isfinite().all():
+        raise UserError("model.loss returned NaN or infinity")
+    ends = binary_cross_entropy_with_logits(out[:, heads.end], dones[:, 0], reduction="sum")
+    return (loss_weights[heads.means] * each).sum() + ends, each.mean() - GAUSSIAN
 
 
 def squared_loss(out: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

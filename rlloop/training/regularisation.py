@@ -9,7 +9,7 @@ from rlloop.agent.actor_critic import PRIOR_STD, ActorCritic
 
 _RATE = 0.01  # of the log temperature, for each nat of excess divergence and each of the actor's steps
 _FIRST, _COLDEST = 0.1, 1e-6  # temperatures, in standard deviations of the value
-_SEARCH = 0.3  # the planner's temperature over the actor's: the model knows the first steps better than the critics
+_SEARCH = 0.05  # the planner's temperature over the actor's: the model knows the first steps better than the critics
 _COPYING = 1500  # gradient steps in which the actor only copies a dataset
 _CLOSEST = 100.0  # the highest cloning weight
 _CHOICES = 0.03  # the conservative term's weight, for each unit of cloning weight

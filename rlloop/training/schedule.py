@@ -14,9 +14,11 @@ from rlloop.protocols import Learner, Metrics, Sampler
 from rlloop.support.machine import computing
 from rlloop.support.seeding import derive_seed
 from rlloop.support.state import nest, restore, snapshot
+from rlloop.training.actor_critic import ActorCriticLearner
 from rlloop.training.calibration import Calibration
 from rlloop.training.dynamics import DynamicsLearner
 from rlloop.training.encoder import EncoderLearner
+from rlloop.training.hindsight import Hindsight
 from rlloop.training.idling import Idling
 
 OFFLINE_ROUND = 250  # gradient steps on the model between two chances to save
@@ -26,7 +28,7 @@ OFFLINE_ROUND = 250  # gradient steps on the model between two chances to save
 class Schedule:
     source: Uniform
     model: DynamicsLearner
-    value: Learner | None
+    value: ActorCriticLearner | None
     rng: Generator
     seed: int
     every: int
@@ -40,6 +42,8 @@ class Schedule:
     calibration: Calibration | None = None
     idling: Idling | None = None
     encoder: EncoderLearner | None = None
+    hindsight: Hindsight | None = None
+    cost: Learner | None = None
     rounds: int = field(default=0, init=False)
     _seen: int = field(default=0, init=False)  # transitions taken into the normalisers
 
@@ -84,6 +88,12 @@ class Schedule:
         self._seen = self.source.added
         return metrics
 
+    def skip_to_online(self) -> None:
+        """For a model that has learned already, from any rows that are stored."""
+        self.rounds, self._seen = 1, self.source.added
+        if self.hindsight and len(self.source):
+            self.hindsight.observe(self.source)
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimisers": snapshot(self._tensors()),
@@ -92,7 +102,7 @@ class Schedule:
         } | self.model.state_dict()
 
     def load_state_dict(self, state: dict[str, Any], optional: Sequence[str] = ()) -> None:
-        restore(self._tensors(), state["optimisers"], optional)
+        restore(self._tensors(), state["optimisers"], (*optional, "hindsight"))  # a run may gain an env
         self.model.load_state_dict(state)
         self.rounds, self._seen = state["rounds"], state["seen"]
 
@@ -105,7 +115,7 @@ class Schedule:
             return self.model.score(unseen) | (self.calibration.score(unseen) if self.calibration else {})
 
     def _observe(self, new: Sampler) -> None:
-        for part in (self.model, self.calibration, self.idling):
+        for part in (self.hindsight, self.model, self.calibration, self.idling):
             if part is not None:
                 part.observe(new)
 
@@ -116,16 +126,17 @@ class Schedule:
     def _train(self, source: Sampler, model_steps: float, value_steps: float, optimism: float = 0.0) -> Metrics:
         value, steps = self.value, max(1, round(value_steps))
         learn_model = partial(torch.no_grad()(self.model.update), source, steps=max(1, round(model_steps)))
-        if value is None:
-            return learn_model(self.rng)
         with torch.no_grad():
+            metrics = self.cost.update(source, self.rng, max(1, round(model_steps))) if self.cost else {}
+            if value is None:
+                return metrics | learn_model(self.rng)
             if not self.side_by_side:
-                return learn_model(self.rng) | value.update(source, self.rng, steps, optimism)
+                return metrics | learn_model(self.rng) | value.update(source, self.rng, steps, optimism)
             rng = Generator(self.rng.device).manual_seed(derive_seed(self.seed, "beside", self.rounds, len(source)))
             with computing(1), ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as pool:
                 model = pool.submit(learn_model, rng)
-                return value.update(source, self.rng, steps, optimism) | model.result()
+                return metrics | value.update(source, self.rng, steps, optimism) | model.result()
 
     def _tensors(self) -> dict[str, Tensor]:
-        parts = {"model": self.model, "value": self.value, "calibration": self.calibration, "idling": self.idling}
-        return nest(**{name: part.tensors() for name, part in (parts | {"encoder": self.encoder}).items() if part})
+        names = ("model", "value", "calibration", "idling", "encoder", "cost", "hindsight")
+        return nest(**{name: part.tensors() for name in names if (part := getattr(self, name))})

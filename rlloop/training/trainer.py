@@ -32,6 +32,8 @@ class Progress:
     excited: float = 0.0  # steps that explored; infinite once another controller's have shown as much
     eval_length: float | None = None
     eval_success: float | None = None
+    dataset_return: float | None = None
+    expected_return: float | None = None  # of the agent that the dataset alone gave, by its model
     warmup_returns: list[float] = field(default_factory=list)  # of the episodes that ended in the warm-up
     warmup_reward: float | None = None  # the mean of a step, in those that had not
 

@@ -33,18 +33,18 @@ class ValueExpansion:
     ) -> None:
         """`share` is the imagined rows' part of the critics' loss, with a perfect model."""
         self._value, self._objective, self._predictability, self._most = value, objective, predictability, share
-        self._imagination, zeros = replace(imagination, sample_noise=True, particles=1), value.centre.new_zeros
+        self._imagination, zeros = replace(imagination, particles=1), value.centre.new_zeros
         self._states, self._going = zeros(rollouts, value.actor.sizes[0]), zeros(rollouts, 1, dtype=torch.bool)
         self.share, self._restarts = zeros(2)
 
     def tensors(self) -> dict[str, Tensor]:
         return {"states": self._states, "going": self._going}
 
-    def adapt(self) -> float:
-        """Call it before each round. Gives the share."""
+    def adapt(self, dataset_share: float) -> float:
+        """Call it before each round. Gives the share. Only the agent's own rows correct what it wrongly imagines."""
         error = self._predictability.error
         self._restarts.fill_(error / _DRIFT)
-        self.share.fill_(share := self._most * max(1 - error / _USELESS, 0))
+        self.share.fill_(share := self._most * (1 - dataset_share) * max(1 - error / _USELESS, 0))
         return share
 
     def step(self, real: Tensor, later: Later, rng: Generator, optimism: float) -> list[Tensor]:

@@ -8,11 +8,11 @@ import pytest
 import torch
 from gymnasium import spaces
 from helpers import ACTIONS, make_parts
+from rlloop.training.one_step_expansion import OneStepExpansion
 
 from rlloop import ReplayBuffer
 from rlloop.build.training import build_learners
 from rlloop.data.sampler import Uniform
-from rlloop.training.one_step_expansion import OneStepExpansion
 
 LINE = {"states": 1, "action_space": spaces.Box(-1, 1, (1,))}
 
