@@ -14,7 +14,7 @@ import pytest
 import torch
 import toys
 import yaml
-from helpers import ACTIONS, POINT, call, learn, spawn, stored, training_state
+from helpers import POINT, call, learn, spawn, stored, training_state
 from hydra import version
 from hydra.core.global_hydra import GlobalHydra
 
@@ -196,7 +196,9 @@ def test_an_unset_hydra_stays_unset():
     assert spawn("-c", script).returncode == 0
 
 
-@pytest.mark.parametrize("choice", ["value.kind=state", ACTIONS, "backend=torch planner=gradient", "planner=mppi"])
+@pytest.mark.parametrize(
+    "choice", ["planner.offsets=false", "value=learned", "backend=torch planner=gradient", "planner=mppi"]
+)
 def test_no_torch_setting_of_the_hosts_is_relied_on_or_changed(choice):
     settings = [*POINT, *choice.split(), "eval.episodes=1"]
     expected = rlloop.learn(None, [*settings, "hydra.run.dir=plain"]).act([0.5, 0.5])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import toys
 from gymnasium import spaces
-from helpers import ACTIONS, ROOT, learn
+from helpers import ROOT, learn
 
 import rlloop
 from rlloop.run import logs
@@ -43,7 +43,7 @@ def run(tmp_path_factory):
     ("env", "overrides"),
     [
         ("Point-v0", ""),
-        ("Point-v0", f"{ACTIONS} explore.noise=0"),
+        ("Point-v0", "explore.noise=0"),
         ("Point-v0", "signals.setpoints=[1] limits.move=0.2 move_cost=0.1"),
         ("Point-v0", "planner._target_=toys.Constant"),
         ("Point-v0", "planner=gradient backend=torch"),

@@ -187,3 +187,54 @@ class Network(torch.nn.Module):
 
     def forward(self, x):
         return self.layers(x * self.gain)
+
+
+class Doors(gym.Env):
+    """One of four doors is locked, and it would pay the most. The next pays 1."""
+
+    observation_space, action_space = spaces.Box(0, 1, (4,)), spaces.Discrete(4)
+
+    def __init__(self, mask=None):
+        self.mask = mask
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._look()
+
+    def step(self, action):
+        assert action != self.locked, "a masked action was sent"
+        reward, (obs, info) = float(action == (self.locked + 1) % 4), self._look()
+        return obs, reward, False, False, info | {"cost": 2.0 * reward}
+
+    def _look(self):
+        self.locked = self.np_random.integers(4)
+        obs = np.eye(4, dtype=np.float32)[self.locked]
+        return obs, {"action_mask": (obs == 0).astype(np.int8) if self.mask is None else self.mask}
+
+
+class Reach(gym.Env):
+    """A point is paid 0 within 0.1 of its goal, and -1 elsewhere."""
+
+    observation_space = spaces.Dict({key: spaces.Box(-3, 3, (2,)) for key in ("achieved_goal", "desired_goal")})
+    action_space = spaces.Box(-1, 1, (2,))
+
+    def __init__(self, ends=False):
+        self.ends = ends
+
+    def compute_reward(self, achieved, desired, info):
+        return -(np.linalg.norm(achieved - desired, axis=-1) > 0.1).astype(np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.goal = self.np_random.uniform(-1, 1, (2, 2)).astype(np.float32)
+        return {"achieved_goal": self.x, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.x = (self.x + 0.15 * action).clip(-3, 3)
+        reward = self.compute_reward(self.x, self.goal, {})
+        obs = {"achieved_goal": self.x, "desired_goal": self.goal}
+        return obs, reward, self.ends and reward == 0, False, {"is_success": reward == 0}
+
+
+gym.register("Doors-v0", Doors, max_episode_steps=10)
+gym.register("Reach-v0", Reach, max_episode_steps=25)

@@ -36,7 +36,7 @@ def launch(arguments: Sequence[str]) -> None:
         elif flags.cfg:
             if flags.cfg != "hydra" and flags.package is None:
                 print(
-                    "# auto: settled when the run starts. Plants and pictures have their own defaults: see docs/config.md"
+                    "# auto: settled when the run starts. Plants and pictures have other defaults: see docs/config.md"
                 )
             app.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
         elif flags.info:

@@ -123,7 +123,7 @@ def test_an_integer_box_is_imagined_as_it_is_applied(backend):
     assert seen[0, 0].flatten().tolist() == [-1, -0.5, 0, 0.5, 1]
 
 
-@pytest.mark.parametrize("overrides", [[], ["value=none"], ["value.kind=action"], ["reward=toys.near_corner"]])
+@pytest.mark.parametrize("overrides", [[], ["value=none"], ["value=learned"], ["reward=toys.near_corner"]])
 def test_the_objectives_slope_is_that_of_the_fast_paths_scores(overrides):
     parts = scramble(make_parts(*overrides, backend="fused"))
     parts.model.can_end.zero_()

@@ -29,15 +29,16 @@ def problem(backend, loss, seed):
     inputs, n_out = torch.randn(size, rows), 3
     if loss is losses.dynamics_loss:
         loss_weights = torch.rand(5, 1).repeat(2, 1)
-        loss_weights = torch.cat([loss_weights[:5], torch.ones(1, 1), loss_weights[5:]]) if seed % 2 else None
+        loss_weights = torch.cat([loss_weights[:5], torch.ones(1, 1), loss_weights[5:]])
         flags = torch.rand(members, 1, rows).round(), torch.rand(members, 5, rows).round()
         n_out, given = 11, (torch.randn(members, 5, rows), *flags, loss_weights)
     elif loss is losses.actor_loss:
-        members, given = 1, (network(backend, seed + 1, 2, size + 3, 1), inputs, torch.rand(3, rows), 0.7, 0.2)
+        drawn = (torch.randn(3, rows), torch.rand(3, rows), torch.rand(rows), torch.rand(2))
+        members, n_out, given = 1, 6, (network(backend, seed + 1, 2, size + 3, 1), inputs, *drawn)
     elif loss is losses.critic_loss:
         n_out, given = 1, (2 * torch.randn(rows), torch.rand(rows))
     elif loss is losses.choice_loss:
-        given = (torch.rand(3, rows).round(), torch.randn(rows), torch.rand(rows))
+        given = (torch.rand(3, rows).round(), torch.randn(rows), torch.rand(rows), torch.rand(rows), [2])
     else:
         given = (torch.randn(3, rows),)
     return ACCELERATORS[backend].optimiser(network(backend, seed, members, size, n_out), 0.1), inputs, given

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import ACTIONS, POINT, call, make_backend, make_parts, refusal, scramble, settings, training_state
+from helpers import POINT, call, make_backend, make_parts, refusal, scramble, settings, training_state
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -28,7 +28,7 @@ from rlloop.training import losses
 
 PLANNERS = ["cem", "icem", "mppi", "random"]
 SPACES = [spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3])]
-KINDS = [*((space, "value.kind=state") for space in SPACES), (SPACES[0], ACTIONS)]
+KINDS = [*((space, "planner.offsets=false") for space in SPACES), (SPACES[0], "value=learned")]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -73,7 +73,7 @@ def test_the_captured_path_passes_its_check(planner, space, kind, device):
     "choice",
     [
         *(f"planner={name}" for name in PLANNERS),
-        *(f"{ACTIONS} value.updates=1.2 value.nudge={nudge}" for nudge in (0, 0.3)),
+        *(f"value.updates=1.2 value.imagined={share}" for share in (0, 0.6)),
     ],
 )
 def test_static_buffers_train_exactly_as_the_uncaptured_path(choice, monkeypatch):
@@ -127,28 +127,17 @@ def test_a_decision_on_pictures_can_be_captured(device):
     assert outputs.device == META
 
 
+@pytest.mark.parametrize("imagines", [False, True])
 @pytest.mark.parametrize("space", SPACES, ids=str)
-def test_a_gradient_step_reads_nothing_on_the_host(space):
+def test_a_gradient_step_reads_nothing_on_the_host(space, imagines):
     parts = make_parts(backend="cuda_trimmed", action_space=space, device=META)
     model, value = build_learners(parts)
-    horizon = parts.config.value.horizon
     with FakeTensorMode(allow_non_fake_inputs=True):
         (loss,) = model.step(torch.zeros(2, 3 + parts.actions.size + 11, 32, device=META), torch.zeros((), device=META))
-        window = [torch.zeros(16, horizon, width, device=META) for width in (3, parts.actions.size, 1, 3, 1, 1)]
-        (figures,) = value.step(loss[None], torch.Generator(), -1.0, *window[:5], window[5].bool(), window[5].bool())
+        *window, flags = (torch.zeros(32, 3, width, device=META) for width in (3, parts.actions.size, 1, 3, 1, 1))
+        steps = (*window, flags.bool(), flags.bool(), None, flags[:, :1].bool())
+        (figures,) = value.step(torch.zeros(2, device=META), torch.Generator(), -1.0, imagines, *steps)
     assert loss.device == figures.device == META
-
-
-@pytest.mark.parametrize("nudge", [0, 0.3])
-def test_nor_does_a_group_of_steps_on_a_value_of_actions(nudge):
-    parts = make_parts(ACTIONS, f"value.nudge={nudge}", backend="cuda_trimmed", device=META)
-    value = build_learners(parts)[1]
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        window = [torch.zeros(32, 3, width, device=META) for width in (3, 2, 1, 3, 1, 1)]
-        (figures,) = value.step(
-            torch.zeros(2, device=META), torch.Generator(), 0.0, *window[:5], *[window[5].bool()] * 2
-        )
-    assert figures.device == META
 
 
 @pytest.mark.parametrize("backend", ["torch", "cuda_trimmed"])
@@ -162,12 +151,12 @@ def test_no_batched_product_has_an_inner_size_of_one(backend):
                 inner.append(args[-1].shape[1])
             return function(*args, **kwargs or {})
 
-    parts = make_parts(ACTIONS, backend=backend, states=1, action_space=spaces.Box(-1, 1, (1,)), device=META)
+    parts = make_parts(backend=backend, states=1, action_space=spaces.Box(-1, 1, (1,)), device=META)
     learner, critics = build_learners(parts)[1], parts.value.critics
     states, pairs = (torch.zeros(n, 8, device=META) for n in (1, 2))
     with SearchMonitor():
         learner._critics.differentiate(losses.critic_loss, pairs, states[0], states[0])
-        learner._actor.differentiate(losses.actor_loss, states, critics, states, states, 0.5, 0.0)
+        learner._actor.differentiate(losses.actor_loss, states, critics, states, states, states[0], states[0, :2])
         parts.agent.objective(
             parts.agent.imagination.unroll(states.T, torch.zeros(8, 2, 2, 1, device=META), None, True)
         )
@@ -228,7 +217,13 @@ def test_the_trimmed_rollout_on_a_gpu_equals_the_reference_on_a_cpu():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    "where", ["device=cuda", f"device=cuda {ACTIONS}", "device=cuda:0 buffer.device=cpu", "device=cuda backend=torch"]
+    "where",
+    [
+        "device=cuda",
+        "device=cuda planner.offsets=false",
+        "device=cuda:0 buffer.device=cpu",
+        "device=cuda backend=torch",
+    ],
 )
 def test_a_run_moves_between_devices(where):
     call(train, *POINT, "backend=fused", *where.split(), "eval.episodes=2", "hydra.run.dir=run")
@@ -245,8 +240,8 @@ def test_a_run_moves_between_devices(where):
     [
         ("signals.setpoints=[1] model.history=3", SPACES[0]),
         ("model.history=2 model.linear=false", SPACES[1]),
-        (ACTIONS, SPACES[1]),
-        (f"{ACTIONS} planner.horizon=0", SPACES[1]),
+        ("value=learned", SPACES[1]),
+        ("planner.horizon=0", SPACES[1]),
     ],
     ids=str,
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 import torch
-from helpers import ACTIONS, learn, make_parts, scramble
+from helpers import learn, make_parts, scramble
 
 import rlloop
 from rlloop.agent import linear_mpc
@@ -57,7 +57,7 @@ def test_a_subclass_of_the_model(monkeypatch):
 )
 def test_a_changed_loss(module, name, metric, monkeypatch, tmp_path):
     monkeypatch.setattr(module, name, lambda *given: (getattr(losses, name)(*given)[0], torch.tensor(1234.0)))
-    assert learn("Point-v0", tmp_path, ACTIONS)._parts.backend.name == "fused"
+    assert learn("Point-v0", tmp_path, "value=learned")._parts.backend.name == "fused"
     assert [line[metric] for line in logs.read(tmp_path) if metric in line][-1] == pytest.approx(1234, abs=1)
 
 

@@ -5,7 +5,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import ACTIONS, make_parts, noting_ties, scramble
+from helpers import make_parts, noting_ties, scramble
 from test_rollouts import ACTION_SPACES
 
 from rlloop import ReplayBuffer
@@ -16,10 +16,10 @@ from rlloop.data.sampler import Uniform
 
 VARIANTS = [
     "value=none",
-    "value.kind=state",
-    ACTIONS,
-    f"{ACTIONS} value.pessimism=0.3 model.sample_noise=true model.particles=3",
-    "value.proposals=0 planner.momentum=0.3 terminal_reward=-2 model.members=1",
+    "planner.offsets=false",
+    "value=learned",
+    "value.pessimism=0.3 model.sample_noise=true model.particles=3",
+    "planner.offsets=false value.proposals=0 planner.momentum=0.3 terminal_reward=-2 model.members=1",
     "model.history=2 model.linear=false planner.iterations=1 planner.population=3",
     "planner.population=45 planner.iterations=3 planner.horizon=1 model.members=3 forfeit=false",
 ]
@@ -79,7 +79,7 @@ def test_the_fused_search_ranks_a_return_that_is_not_finite_last():
     assert np.isfinite(decision.action).all() and decision.plan.isfinite().all()
 
 
-@pytest.mark.parametrize("kind", ["value.kind=state", f"{ACTIONS} value.restraint=0.4", f"{ACTIONS} value.nudge=0.3"])
+@pytest.mark.parametrize("kind", ["value.layer_norm=false", "value.imagined=0", "value.imitation=2"])
 @pytest.mark.parametrize("space", ACTION_SPACES[:4], ids=str)
 def test_whole_steps_equal_the_reference(space, kind):
     rng, results = np.random.default_rng(0), []
@@ -100,8 +100,9 @@ def test_whole_steps_equal_the_reference(space, kind):
         learners, generator = build_learners(parts), torch.Generator().manual_seed(0)
         assert all((learner.kernel is None) == (backend == "torch") for learner in learners)
         learners[0].observe(Uniform(buffer))
-        if learners[0]._spikes:
-            learners[0]._spikes.loss_weights[[0, 6]] = 0.03
-        figures = [learner.update(Uniform(buffer), generator, 7) for learner in learners]
+        learners[0].predictability.loss_weights[[0, 6]] = 0.03
+        source = Uniform(buffer)
+        source.logged = 60
+        figures = [learner.update(source, generator, 7) for learner in learners]
         results.append([figures, parts.tensors(), *(learner.tensors() for learner in learners)])
     torch.testing.assert_close(*results, rtol=2e-3, atol=2e-3)

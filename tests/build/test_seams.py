@@ -9,7 +9,7 @@ import torch
 import toys
 import yaml
 from gymnasium import spaces
-from helpers import ACTIONS, POINT, ROOT, TINY, call, learn, make_parts, refusal, spawn, training_state
+from helpers import POINT, ROOT, TINY, call, learn, make_parts, refusal, spawn, training_state
 
 import rlloop
 from rlloop import ReplayBuffer, evaluate, train
@@ -39,8 +39,8 @@ def test_it_trains_and_acts_with_the_fast_folder_deleted(tmp_path):
     shutil.copytree(ROOT / "configs", "site/configs")
     script = f"""
 import sys, rlloop
-for kind in ("state", "action"):
-    run = rlloop.learn(None, [*{POINT}, "value.kind=" + kind, "eval.episodes=1"]).run_dir
+for kind in ("true", "false"):
+    run = rlloop.learn(None, [*{POINT}, "planner.offsets=" + kind, "eval.episodes=1"]).run_dir
     print(rlloop.__file__, rlloop.load(run).act([0, 0]).shape, "numba" in sys.modules)
     print((run / "summary.json").read_text())
 """
@@ -147,7 +147,7 @@ def test_swapping_the_planner_changes_nothing_else(conf):
     [
         (["planner._target_=toys.Constant", "+planner.level=0.25"], False),
         (["--config-dir", "conf", "planner=mine"], False),
-        (["--config-dir=conf", "planner=mine", ACTIONS], False),
+        (["--config-dir=conf", "planner=mine", "value=learned"], False),
         (["--config-dir=conf", "planner=mine", "limits.move=2"], True),
     ],
 )
@@ -174,7 +174,7 @@ def test_a_users_planner_is_evaluated_on_a_trained_run(conf):
 
 
 @pytest.mark.parametrize("planner", ["planner=gradient", "planner._target_=toys.Whole"])
-@pytest.mark.parametrize("value", ["value=none", "value.kind=state", ACTIONS])
+@pytest.mark.parametrize("value", ["value=none", "planner.offsets=false", "value=learned"])
 def test_gradient_planners_train_and_resume_exactly(planner, value):
     call(train, *POINT, planner, value, "steps=40", "eval.episodes=2", "hydra.run.dir=whole")
     call(train, *POINT, planner, value, "steps=33", "hydra.run.dir=parts")

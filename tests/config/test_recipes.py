@@ -1,5 +1,7 @@
-"""Which recipe an env gets, and what the one with a value of actions learns."""
+"""What `auto` comes to, and what the actor and the critics learn."""
 
+import contextlib
+import functools
 import itertools
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import torch
 import yaml
 from gymnasium import spaces
 from gymnasium.wrappers import TransformReward
-from helpers import ACTIONS, POINT, TINY, call, first_decision, make_parts, refusal, settings, training_state
+from helpers import POINT, TINY, call, first_decision, make_parts, refusal, settings, training_state
 
 import rlloop
 from rlloop import ReplayBuffer, train
@@ -21,8 +23,10 @@ from rlloop.config import loader
 from rlloop.config.composition import compose
 from rlloop.config.recipes import Sizes
 from rlloop.config.schema import parse_config
+from rlloop.config.settling import settle
 from rlloop.data.sampler import Uniform
 from rlloop.run import logs
+from rlloop.support.keys import dotted
 from rlloop.training.dynamics import DynamicsLearner
 
 LEGS = Sizes(17, 6)
@@ -30,7 +34,7 @@ LEGS = Sizes(17, 6)
 
 def fit(buffer, steps, *overrides):
     small = ["value.hidden=[32,32]", "value.batch_size=64", "value.learning_rate=5e-3", "value.horizon=3"]
-    parts = make_parts(ACTIONS, *small, *overrides, states=1, action_space=spaces.Box(-1, 1, (1,)), backend="fused")
+    parts = make_parts(*small, *overrides, states=1, action_space=spaces.Box(-1, 1, (1,)), backend="fused")
     (model, value), rng = build_learners(parts), torch.Generator().manual_seed(0)
     model.observe(Uniform(buffer))
     model.update(Uniform(buffer), rng, 300)
@@ -42,26 +46,24 @@ def decide(agent, state):
     return first_decision(agent, [state]).action[0, 0]
 
 
-@pytest.mark.parametrize(
-    ("sizes", "overrides", "kind"),
-    [
-        (LEGS, [], "action"),
-        (Sizes(4, 2), [], "action"),
-        (Sizes(4, 1), [], "state"),
-        (Sizes(17, 0), [], "action"),
-        (Sizes(4, 0), [], "state"),
-        (Sizes(4, 0, categorical=True), [], "action"),
-        (Sizes(4, 1), [ACTIONS], "action"),
-        (LEGS, ["value.kind=state"], "state"),
-        (LEGS, ["value=none"], "state"),
-        (LEGS, ["dataset=logs.npz"], "state"),
-        (LEGS, ["planner._target_=toys.Mine"], "action"),
-    ],
-)
-def test_the_spaces_choose_the_recipe(sizes, overrides, kind):
-    config = settings(sizes, *overrides)
-    assert config.value.kind == kind
-    assert (config == parse_config(compose(["env=gym", *overrides])[0])) == (kind == "state")
+@pytest.mark.parametrize("repeat", [1, 2])
+def test_one_more_observation_or_action_changes_at_most_five_settings(repeat):
+    config = parse_config(compose(["env=gym", f"env.action_repeat={repeat}"])[0])
+
+    @functools.cache
+    def settled(observations, actions):
+        return dotted(settle(config, Sizes(observations, actions)).plain()).items()
+
+    for observations, actions in [*itertools.product(range(1, 24), (1, 7)), (105, 8), (348, 17)]:
+        for more in ((observations + 1, actions), (observations, actions + 1)):
+            assert sum(a != b for a, b in zip(settled(observations, actions), settled(*more), strict=True)) <= 5
+
+
+def test_at_most_15_keys_show_as_auto(capsys):
+    with contextlib.suppress(SystemExit):
+        call(train, "env=gym", "--cfg", "job")
+    shown = dotted(yaml.safe_load(capsys.readouterr().out))
+    assert 0 < sum(value == "auto" for value in shown.values()) <= 15
 
 
 def test_a_users_setting_wins_even_where_it_equals_the_plain_default():
@@ -74,22 +76,6 @@ def test_a_reference_needs_a_key_that_has_its_value():
     assert "give discount a value" in refusal(*POINT, "+env.kwargs.gamma=${discount}")
 
 
-@pytest.mark.parametrize(
-    ("overrides", "share", "nudge"),
-    [
-        ([], 0.5, 0.3),
-        (["env.action_repeat=2"], 0, 0),
-        (["env.action_repeat=2", "value.nudge=0.1"], 0.5, 0.1),
-        (["value.nudge=0"], 0, 0),
-        (["value.imagined=0.2"], 0.2, 0),
-        (["value.imagined=0.2", "value.nudge=0.1"], 0.2, 0.1),
-    ],
-)
-def test_either_setting_of_imagined_steps_acts_by_itself(overrides, share, nudge):
-    value = settings(LEGS, *overrides).value
-    assert (value.imagined, value.nudge) == (share, nudge)
-
-
 def test_only_a_task_that_asks_nothing_more_goes_without_a_search():
     grid = Sizes(16, 0, categorical=True)
     more = ([], ["move_cost=0.1"], ["planner._target_=toys.Constant"], ["value=none"])
@@ -98,32 +84,31 @@ def test_only_a_task_that_asks_nothing_more_goes_without_a_search():
 
 
 def test_the_same_command_continues_a_run_with_the_keys_of_format_1():
-    """Today it would pick the other recipe."""
     command = ["env=inverted_pendulum", "env.id=InvertedDoublePendulum-v5", *TINY, "steps=30", "hydra.run.dir=run"]
-    call(train, *command, "value.kind=state")
+    call(train, *command, "planner.offsets=false", "value.layer_norm=false")
     contents = torch.load("run/checkpoint.pt")
-    for section, key in (("value", "kind"), ("model", "taper"), ("explore", "noise")):
+    for section, key in (("planner", "offsets"), ("value", "layer_norm"), ("model", "taper"), ("explore", "noise")):
         del contents["config"][section][key]
     torch.save(contents, "run/checkpoint.pt")
     Path("run/config.yaml").write_text(yaml.safe_dump(contents["config"], sort_keys=False))
     call(train, *command, "steps=40")
     assert training_state("run")["/training/collector/steps"] == 40
-    assert rlloop.load("run")._parts.config.value.kind == "state"
+    assert rlloop.load("run")._parts.config.planner.offsets is False
 
 
 def test_a_continued_run_equals_an_unbroken_one():
-    call(train, *POINT, ACTIONS, "value.updates=0.7", "hydra.run.dir=whole")
-    call(train, *POINT, ACTIONS, "value.updates=0.7", "steps=33", "hydra.run.dir=parts")
+    call(train, *POINT, "value.updates=0.7", "hydra.run.dir=whole")
+    call(train, *POINT, "value.updates=0.7", "steps=33", "hydra.run.dir=parts")
     call(train, "resume=parts", "steps=60")
     assert training_state("parts") == training_state("whole")
 
 
 def test_without_its_value_a_loaded_agent_looks_further_ahead():
-    call(train, *POINT, ACTIONS, "steps=30", "hydra.run.dir=run")
+    call(train, *POINT, "steps=30", "hydra.run.dir=run")
     horizons = [rlloop.load("run", overrides=given)._parts.config.planner.horizon for given in ([], ["value=none"])]
     assert horizons == [4, 20]
     with pytest.raises(rlloop.UserError, match="cannot change"):
-        rlloop.load("run", overrides=["value.kind=state"])
+        rlloop.load("run", overrides=["value.layer_norm=false"])
 
 
 @pytest.mark.parametrize("terminates", [True, False])
@@ -151,7 +136,7 @@ def test_the_prior_climbs_the_critics_and_the_search_corrects_it():
 
 
 def test_exploration_noise_is_on_the_scale_of_the_bounds_and_stays_inside():
-    agent = make_parts(ACTIONS, action_space=spaces.Box(100, 300, (2,))).agent
+    agent = make_parts(action_space=spaces.Box(100, 300, (2,))).agent
     now = Situation(np.zeros((200, 3)), np.ones(200, bool), agent.start(200))
     calm, shaken, wild = (
         Explorer(agent, 200, 0, Exploration(noise=n)).choose(now, Phase()).action for n in (0, 0.05, 9)
@@ -174,35 +159,24 @@ def test_with_no_bonus_the_warm_up_lasts_until_a_reward_differs(bonus, first_pla
     def late():
         return TransformReward(gym.make("toys:Point-v0"), lambda reward: float(next(steps) > 40))
 
-    rlloop.learn(late, [*TINY, ACTIONS, f"explore.bonus={bonus}", "steps=80", "hydra.run.dir=run"])
+    rlloop.learn(late, [*TINY, f"explore.bonus={bonus}", "steps=80", "hydra.run.dir=run"])
     assert next(row["step"] for row in logs.read(Path("run")) if "planner/latency_ms" in row) in first_plan
-
-
-@pytest.mark.parametrize(("length", "warmup", "first_plan"), [(5, 20, 30), (17, 20, 70), (1000, 7, 80)])
-def test_the_warm_up_waits_for_episodes_up_to_ten_times_its_length(length, warmup, first_plan):
-    overrides = ["env.id=toys:Counting-v0", f"+env.kwargs.length={length}", f"explore.warmup={warmup}", "steps=90"]
-    call(train, *TINY, *overrides, "explore.episodes=4", "hydra.run.dir=run")
-    assert next(row["step"] for row in logs.read(Path("run")) if "planner/latency_ms" in row) == first_plan
-
-
-def test_a_users_own_warm_up_is_not_drawn_out():
-    assert [settings(LEGS, *given).explore.episodes for given in ([], ["explore.warmup=500"])] == [5, 0]
 
 
 @pytest.mark.parametrize(("pessimism", "can_end", "expected"), [(0, 0, 2), (0.5, 0, 1.5), (1, 0, 1), (0, 1, 1)])
 def test_pessimism_runs_from_the_critics_mean_to_the_lower_one(pessimism, can_end, expected):
-    parts = make_parts(ACTIONS, f"value.pessimism={pessimism}")
+    parts = make_parts(f"value.pessimism={pessimism}")
     parts.model.can_end.fill_(can_end)
     parts.value.tensors()["units"].copy_(torch.tensor([0.0, 1.0, -9.0, 9.0]))
     assert parts.value.read(torch.tensor([3.0, 1.0]).view(2, 1, 1)) == expected
 
 
 def test_a_run_goes_on_as_it_began_when_the_recipe_has_changed(monkeypatch):
-    command = [*POINT, ACTIONS, "hydra.run.dir=run"]
+    command = [*POINT, "hydra.run.dir=run"]
     call(train, *command, "steps=30")
     call(train, *command, "hydra.run.dir=whole")
-    monkeypatch.setattr("rlloop.config.settling.leading_recipe", lambda *_: {"explore.noise": 0.5})
-    with pytest.warns(UserWarning, match=r"as it began, with .*explore.noise=0.2"):
+    monkeypatch.setattr("rlloop.config.settling.budgets", lambda *_: {"explore.correlation": 0.5})
+    with pytest.warns(UserWarning, match=r"as it began, with .*explore.correlation=0.64"):
         call(train, *command)
     assert training_state("run") == training_state("whole")
 

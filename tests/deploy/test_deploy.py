@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import ACTIONS, ROOT, call, learn, make_parts, noting_ties, refusal, scramble, slow
+from helpers import ROOT, call, learn, make_parts, noting_ties, refusal, scramble, slow
 
 import rlloop
 from rlloop.deploy import __main__ as deploy
@@ -25,10 +25,10 @@ PLANT = "signals.setpoints=[1] signals.disturbances=[2] model.history=3"
 BOX, CHOICES = spaces.Box(np.float32([0, -3]), np.float32([5, 1])), spaces.MultiDiscrete([2, 3], start=[4, -1])
 CASES = {
     "plain": ("value=none model.members=3 planner.momentum=0.2 planner.population=45 terminal_reward=-1", BOX),
-    "proposals": ("model.particles=2 move_cost=[0.1,0.3] limits.move=0.8", BOX),
-    "offsets": (f"{ACTIONS} value.pessimism=0.4", BOX),
+    "proposals": ("model.particles=2 model.sample_noise=true move_cost=[0.1,0.3] limits.move=0.8", BOX),
+    "offsets": ("value.pessimism=0.4", BOX),
     "choices": ("move_cost=0.2", CHOICES),
-    "no search": (f"{ACTIONS} planner.horizon=0", CHOICES),
+    "no search": ("planner.horizon=0", CHOICES),
     "whole numbers": ("model.history=3 model.linear=false planner.population=5", spaces.Box(-3, 4, (2,), np.int32)),
     "plant": (f"{PLANT} limits.high=[1] limits.low=[null,null,-9] limits.move=0.5 move_cost=0.05", BOX),
     "solver": (
@@ -240,9 +240,7 @@ def branching(obs, action, next_obs):
     ("env", "overrides"),
     [
         ("toys:Point-v0", "model.network=toys.Network reward=toys.near_corner planner=mppi value=none"),
-        slow(
-            "toys:Point-v0", f"limits.function=test_deploy.wall termination=test_deploy.beyond planner=icem {ACTIONS}"
-        ),
+        slow("toys:Point-v0", "limits.function=test_deploy.wall termination=test_deploy.beyond planner=icem"),
         slow("CartPole-v1", "planner=random model.history=2 model.linear=false"),
     ],
 )

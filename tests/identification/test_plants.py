@@ -9,7 +9,7 @@ import pytest
 import torch
 import toys
 from gymnasium import spaces
-from helpers import ACTIONS, POINT, TINY, call, learn, refusal, slow, stored, training_state, untuned
+from helpers import POINT, TINY, call, learn, refusal, slow, stored, training_state, untuned
 
 import rlloop
 from rlloop import ReplayBuffer, train
@@ -176,7 +176,7 @@ def test_a_rows_past_stops_at_its_episodes_start_in_a_wrapped_ring_of_two_stream
     "overrides",
     [
         "model.history=3 move_cost=0.1",
-        f"model.history=2 {ACTIONS} move_cost=[0.1,0] num_envs=2 model.network=toys.Network",
+        "model.history=2 move_cost=[0.1,0] num_envs=2 model.network=toys.Network",
         "signals.setpoints=[1] limits.high=[0.9] limits.move=0.5",
         "env.id=CartPole-v1 model.history=2 move_cost=0.1",
     ],
@@ -200,7 +200,7 @@ def test_the_controllers_memory_is_the_past_that_it_was_shown(tmp_path):
     torch.testing.assert_close(controller._last.carry[:, :-2], recalled[:, :-2])
 
 
-@pytest.mark.parametrize("kind", ["value.kind=state", ACTIONS])
+@pytest.mark.parametrize("kind", ["planner.offsets=false", "value=learned"])
 def test_the_warm_up_and_the_noise_keep_to_the_limit_on_moves(kind, tmp_path):
     learn("Point-v0", tmp_path, "limits.move=0.1", "explore.noise=1", kind)
     rows = stored(tmp_path)

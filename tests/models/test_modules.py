@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from helpers import ACTIONS, POINT, call, learn, refusal, training_state
+from helpers import POINT, call, learn, refusal, training_state
 
 import rlloop
 from rlloop import evaluate, train
@@ -13,7 +13,7 @@ from rlloop.run import logs
 NETWORK = "model.network=toys.Network"
 
 
-@pytest.mark.parametrize("value", ["value=none", "value.kind=state", ACTIONS])
+@pytest.mark.parametrize("value", ["value=none", "planner.offsets=false", "value=learned"])
 def test_it_resumes_exactly_and_leaves_the_global_generator_alone(value):
     settings, before = [*POINT, NETWORK, "model.kwargs.width=8", value], torch.get_rng_state()
     call(train, *settings, "hydra.run.dir=whole")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import toys
 from gymnasium import spaces
-from helpers import ACTIONS, learn
+from helpers import learn
 from ovens import SPACES, control, fit, live, resting
 
 import rlloop
@@ -63,7 +63,7 @@ def test_known_dynamics_and_a_fused_search_take_it_too():
     known = rlloop.mpc(lambda obs, action: action, toys.near_corner, line, line, {"planner.horizon": 2})
     known.configure({"limits.high": [0.2]})
     assert known.act([0]) == pytest.approx(0.19, abs=0.011)
-    learned = learn("Point-v0", "run", ACTIONS)
+    learned = learn("Point-v0", "run", "value=learned")
     before = learned.act([0.5, 0.5])
     learned.configure({"limits.move": 0.001})
     assert np.abs(learned.act([-0.5, -0.5]) - before).max() <= 0.001

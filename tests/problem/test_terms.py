@@ -177,9 +177,7 @@ def dwell_times(actions):
     return np.diff(np.flatnonzero(np.diff(actions)))
 
 
-@pytest.mark.parametrize(
-    "more", ["value.kind=action explore.noise=1", "limits.high=[5]", "signals.setpoints=[1] signals.bands=0"]
-)
+@pytest.mark.parametrize("more", ["explore.noise=1", "limits.high=[5]", "signals.setpoints=[1] signals.bands=0"])
 def test_training_keeps_to_the_levels_and_the_dwell_time(more):
     learn("Point-v0", "run", "env.action_levels=[[-1,0,0.5],null]", "limits.dwell=3", "steps=150", *more.split())
     rows = stored("run")

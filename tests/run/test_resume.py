@@ -177,7 +177,7 @@ def test_a_clean_resume_leaves_the_old_events_alone(monkeypatch):
 
 
 def test_with_two_threads_a_resume_is_exact_too():
-    settings = [*POINT, "value.kind=action", "threads=2"]
+    settings = [*POINT, "value.imagined=0", "threads=2"]
     call(train, *settings, "hydra.run.dir=whole")
     call(train, *settings, "steps=33", "hydra.run.dir=parts")
     call(train, "resume=parts", "steps=60")

@@ -122,7 +122,7 @@ def test_values_near_the_best_tie_and_the_tie_goes_to_the_prior():
     buffer, rng = ReplayBuffer(200, 1, 1), np.random.default_rng(0)
     states, actions = rng.uniform(-1, 1, (2, 200))
     buffer.add(states, actions, np.ones(200), states + 0.1 * actions, False)
-    parts = fit(buffer, 300, "model.sample_noise=false", "planner.population=64", "planner.iterations=4")[0]
+    parts = fit(buffer, 300, "planner.offsets=false", "planner.population=64", "planner.iterations=4")[0]
     value, agent = parts.value, parts.agent
     value.actor.params.zero_()
     value.actor.layers[-1][1].fill_(-0.5)
@@ -133,13 +133,14 @@ def test_values_near_the_best_tie_and_the_tie_goes_to_the_prior():
 
     def action(high):
         value.tensors()["units"].copy_(torch.tensor([0.0, 100.0, -100.0, high]))
+        value.rescale(torch.zeros(1), steps=0)
         return first_decision(agent, [0]).action[0, 0]
 
     assert action(high=1000.0) > 0.5
     assert action(high=60.0) == pytest.approx(-0.5, abs=0.1)
 
 
-@pytest.mark.parametrize("broken", [[1, 3], [0], [0, 1, 2, 3, 4]], ids=["pushed", "the prior's", "all"])
+@pytest.mark.parametrize("broken", [[1, 3], list(range(32))], ids=["some", "all"])
 def test_an_imagined_return_that_is_not_finite_is_left_out(broken):
     """Every step pays -1, so every return is near -10, and a NaN counted as 0 would be the best."""
     buffer, states = ReplayBuffer(50, 1, 1), np.linspace(-1, 1, 50)
@@ -149,7 +150,7 @@ def test_an_imagined_return_that_is_not_finite_is_left_out(broken):
     learner.update(Uniform(buffer), torch.Generator(), 1)
     parts.value.high.fill_(50)
     whole = objective.returns
-    objective.returns = lambda *arguments: whole(*arguments).index_fill(1, torch.tensor(broken), torch.nan)
+    objective.returns = lambda *arguments: whole(*arguments).index_fill(0, torch.tensor(broken), torch.nan)
     metrics = learner.update(Uniform(buffer), torch.Generator(), 60)
     assert parts.value(torch.zeros(1, 1)).item() == pytest.approx(-10, abs=0.1)
     assert np.isfinite(list(metrics.values())).all()

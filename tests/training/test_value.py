@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import ACTIONS, first_decision, learn, make_parts
+from helpers import first_decision, learn, make_parts
 
 import rlloop
 from rlloop import ReplayBuffer
@@ -32,7 +32,7 @@ def test_a_rare_disaster_counts_in_full_and_each_group_has_its_own_best():
     choices = rng.integers(0, [2, 3], (2000, 2))
     rewards = choices[:, 0] * np.where(rng.random(2000) < 0.1, -20, 1) + (choices[:, 1] == 2)
     buffer.add(np.zeros(2000), choices, rewards, np.zeros(2000), True)
-    settings = [ACTIONS, "planner.horizon=0", "value.batch_size=256", "forfeit=false"]
+    settings = ["value=learned", "planner.horizon=0", "value.batch_size=256", "forfeit=false"]
     parts = make_parts(*settings, states=1, action_space=spaces.MultiDiscrete([2, 3]), backend="fused")
     build_learners(parts)[1].update(Uniform(buffer), torch.Generator().manual_seed(0), 1500)
     assert first_decision(parts.agent, [0]).action.tolist() == [[0, 2]]

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+import torch
+from helpers import make_parts
+
+from rlloop.training.predictability import Predictability
+
+
+def weighed(erratic, unit=1.0, continuous=True):
+    """One column that the model predicts, and then some that it does not. Gives each one's normalised deviation."""
+    model, rng = make_parts(states=1 + erratic).model, torch.Generator().manual_seed(0)
+    predictability = Predictability(model, torch.tensor([True] + [continuous] * erratic))
+    for _ in range(300):
+        real = unit * (torch.randn(50, 1 + erratic, generator=rng) + 3)
+        model.inputs.update(real)
+        predicted = torch.cat([real[:, :1], torch.full_like(real[:, 1:], 3 * unit)], 1)
+        predictability.measure(predicted, real, torch.ones(50, 1, dtype=torch.bool))
+        predictability.reweigh()
+    return predictability, model.inputs.std * model.inputs.inverse
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1, 1e3])
+def test_many_erratic_columns_count_for_little_in_any_units(unit):
+    predictability, spread = weighed(40, unit)
+    assert spread[0] == pytest.approx(1, abs=0.01) and spread[1:].max() < 0.06
+    # The outputs are the changes, two rewards, the end, and then the deviations.
+    assert (predictability.loss_weights[:, 0] < 0.5).nonzero()[:, 0].tolist() == [*range(1, 41), *range(45, 85)]
+    assert predictability.error < 0.35
+
+
+@pytest.mark.parametrize(("erratic", "continuous"), [(2, True), (40, False)], ids=["noisy readings", "one-hots"])
+def test_other_columns_keep_their_weight_and_count_as_error(erratic, continuous):
+    predictability, spread = weighed(erratic, continuous=continuous)
+    np.testing.assert_allclose(spread, 1, atol=0.01)
+    assert predictability.error > 0.8
