@@ -114,11 +114,12 @@ def build_learners(
 
 
 def _continuous(parts: Parts) -> torch.Tensor:
-    """[O]. With pictures, none counts: each burst of the encoder's learning moves the states."""
+    """One flag for each predicted column. With pictures, none counts: each burst of the encoder's learning moves the states."""
     assert parts.model is not None
     if parts.encoder:
         return torch.zeros(parts.model.heads.reward, dtype=torch.bool, device=parts.model.device)
-    return torch.tensor(~discrete_columns(parts.observation_space), device=parts.model.device)
+    own = torch.tensor(~discrete_columns(parts.observation_space), device=parts.model.device)
+    return torch.cat([own, own.new_ones(parts.model.heads.reward - len(own))])  # and any lags
 
 
 def _value_learner(parts: Parts, experience: Experience, predictability: Predictability) -> ActorCriticLearner | None:

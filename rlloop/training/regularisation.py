@@ -11,7 +11,8 @@ _RATE = 0.01  # of the log temperature, for each nat of excess divergence and ea
 _FIRST, _COLDEST = 0.1, 1e-6  # temperatures, in standard deviations of the value
 _SEARCH = 0.05  # the planner's temperature over the actor's: the model knows the first steps better than the critics
 _COPYING = 1500  # gradient steps in which the actor only copies a dataset
-_CLOSEST = 100.0  # the highest cloning weight
+_CLOSEST = 300.0  # the highest cloning weight
+_VARIED = 0.125  # the deviation of the values, over their possible range, in a dataset that shows both good and bad
 _CHOICES = 0.03  # the conservative term's weight, for each unit of cloning weight
 
 
@@ -34,9 +35,13 @@ class Regularisation:
         """Before a round, when the critics have had `steps`. Gives whether the actor only copies the dataset.
 
         After that, a dataset binds as far as its actions follow from the states, and until the agent's rows outgrow it.
+        It binds harder where its values are all alike, since the critics have then seen nothing to tell actions apart by.
         """
         copying = dataset_share == 1 and steps < _COPYING and self._cloning > 0
         weight = self._cloning * max(self._chance / max(float(self._residual), 1e-9) - 1, 0)
+        value = self._value
+        if dataset_share and value.scale:
+            weight *= max(_VARIED * float((value.high - value.low) / value.scale), 1) ** 2
         self._dataset_share.fill_(dataset_share)
         weight = _CLOSEST if copying else min(weight, _CLOSEST) * dataset_share**2
         self._dataset_weight.fill_(min(weight * _CHOICES, 1) if self._discrete else weight)

@@ -16,6 +16,7 @@ from rlloop.training.predictability import Predictability
 
 _FAR = 10  # standard deviations from the data, past which a rollout starts again
 _DRIFT = 0.25  # a rollout goes on until its errors would sum to about this many standard deviations
+_COMPARED = 5  # one rollout in this many is also stepped with no noise
 _USELESS = 0.5  # the error of one step at which imagined ones have no weight left
 
 
@@ -33,7 +34,7 @@ class ValueExpansion:
     ) -> None:
         """`share` is the imagined rows' part of the critics' loss, with a perfect model."""
         self._value, self._objective, self._predictability, self._most = value, objective, predictability, share
-        self._imagination, zeros = replace(imagination, particles=1), value.centre.new_zeros
+        self._imagination, zeros = replace(imagination, sample_noise=True, particles=1), value.centre.new_zeros
         self._states, self._going = zeros(rollouts, value.actor.sizes[0]), zeros(rollouts, 1, dtype=torch.bool)
         self.share, self._restarts = zeros(2)
 
@@ -56,7 +57,13 @@ class ValueExpansion:
         paths = self._imagination.unroll(z, actions[:, None, None], rng)
         member = rows % paths.states.shape[1]  # one each, since a value costs more than a step
         after, ended = paths.states[1, member, rows, 0, 0], paths.terminated[0, member, rows, 0]
-        returns = self._objective.returns(paths, optimism, lambda _: later(after)[:, None, None])
+        # Noise shows which states are risky. But the critics can tell a noisy state from a real one, and would learn
+        # that it is worth less, by more at each pass. So its mean effect on the value is taken out.
+        some = slice(None, None, _COMPARED)
+        means = self._imagination.unroll(z[some], actions[some, None, None], None).states[1, :, :, 0, 0]
+        values, noiseless = later(torch.cat([after, means[member[some], rows[: means.shape[1]]]])).tensor_split([count])
+        values = values - (values[some] - noiseless).nanmean()
+        returns = self._objective.returns(paths, optimism, lambda _: values[:, None, None])
         self._states[:count] = after.nan_to_num()
         self._going[:count] = (ended == 0) & (self._value.normalise(after).abs().amax(1, keepdim=True) < _FAR)
         return [z, actions, returns]

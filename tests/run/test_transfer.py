@@ -13,7 +13,7 @@ from rlloop.run import checkpoint, logs
 
 
 def right(obs, action, next_obs):
-    return -(next_obs[:, 0] - 0.8).abs() - next_obs[:, 1].abs()
+    return 3 - (next_obs[:, 0] - 0.8).abs() - next_obs[:, 1].abs()
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def begin(old, folder, *overrides, env="toys:Point-v0"):
 
 
 def test_a_new_reward_acts_well_with_no_step(old):
-    controller, env = begin(old, "new", f"reward={__name__}.right", "steps=0"), gym.make("Point-v0")
+    controller, env = begin(old, "new", f"reward={__name__}.right", "steps=0", "offline.updates=1500", "value.batch_size=128"), gym.make("Point-v0")
     obs = env.reset(seed=0)[0]
     for _ in range(12):
         obs = env.step(controller.act(obs))[0]

@@ -31,12 +31,12 @@ def test_goals_come_from_later_in_the_episode_with_their_rewards_and_ends(ends):
     assert start[changed, 3].equal(start[changed, 1])
     for steps in (windows, hindsight.scattered(source.rows(torch.arange(20).repeat(20)), rng)):
         reached = (steps.next_states[..., :2] - steps.states[..., 2:]).norm(dim=-1) <= 0.1
-        assert steps.rewards[..., 0].equal(reached - torch.tensor(1.0))
-        assert steps.dones[..., 0].equal(reached * torch.tensor(float(ends)))
+        assert steps.rewards[..., 0].equal(reached.float() - 1)
+        assert steps.dones[..., 0].equal(reached.float() * ends)
 
 
 def test_a_sparse_goal_is_reached_with_no_setting():
-    settings = ["device=cpu", "steps=1200", "eval.episodes=10", "planner.horizon=3", "hydra.run.dir=run"]
+    settings = ["device=cpu", "steps=1000", "eval.episodes=10", "planner.horizon=10", "hydra.run.dir=run"]
     last = logs.read(rlloop.learn("Reach-v0", settings).run_dir)[-1]
     assert last["eval/success_once"] >= last["eval/success"] >= 0.8
 

@@ -50,13 +50,13 @@ def test_a_target_is_the_steps_reward_and_then_the_given_value_unless_it_ends(en
     assert first[0].equal(real) and z.equal(real) == ended
 
 
-def test_a_rollout_follows_the_members_means():
-    """The critics can tell a state with drawn noise from a real one, and would learn that it is worth less."""
-    parts, real = make_parts("model.members=1", **LINE), torch.randn(8, 1)
-    parts.model.targets.update(torch.randn(9, 3))
-    expansion = build_learners(parts)[1]._expansion
-    z, normalised, _ = expansion.step(real, lambda z: z[:, 0], torch.Generator(), 0.0)
-    torch.testing.assert_close(expansion.tensors()["states"][:8], parts.model.step(z[None], normalised[None]).state[0])
+def test_the_models_noise_does_not_lower_the_targets_on_average():
+    """This value falls with any distance from the members' mean prediction."""
+    parts, real = make_parts("model.members=1", "discount=0.9", "value.batch_size=512", **LINE), torch.zeros(2000, 1)
+    parts.model.net.params.zero_(), parts.model.targets.std[0].fill_(10)
+    expansion, rng = build_learners(parts)[1]._expansion, torch.Generator().manual_seed(0)
+    targets = expansion.step(real, lambda z: 5 - z[:, 0].abs(), rng, 0.0)[2]
+    assert targets.mean() == pytest.approx(4.5, abs=0.1) and targets.std() > 0.5
 
 
 @pytest.mark.parametrize(("error", "logged", "share"), [(0, 0, 0.6), (0.25, 0, 0.3), (0.6, 0, 0), (0, 1, 0)])
