@@ -13,8 +13,8 @@ from rlloop.config.composition import compose
 from rlloop.config.schema import parse_config
 
 BUDGET = "planner.horizon=20 planner.population=256 planner.iterations=4"
-SMALL = f"env=gym value=none device=cpu model.members=1 model.hidden=[64,64] {BUDGET}"
-LARGE = f"env=gym value=none device=cpu model.members=5 model.hidden=[200,200,200,200] {BUDGET}"
+SMALL = f"env=gym value=none device=cpu model.members=1 model.hidden=[64,64] model.sample_noise=true {BUDGET}"
+LARGE = f"env=gym value=none device=cpu model.members=5 model.hidden=[200,200,200,200] model.sample_noise=true {BUDGET}"
 
 
 def untrained(overrides: str, states: int = 3) -> Parts:

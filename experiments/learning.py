@@ -40,6 +40,11 @@ def control(task: str) -> str:
     return f"env=gym env.id=shimmy:dm_control/{task}-v0 env.action_repeat=2"
 
 
+def meta_world(task: str, repeat: int = 2) -> str:
+    kwargs = f"+env.kwargs.env_name={task}-v3 +env.kwargs.seed=0 +env.kwargs.max_episode_steps=200"
+    return f"env=gym env.id=metaworld:Meta-World/MT1 {kwargs} env.action_repeat={repeat}"
+
+
 def quarters(steps: int) -> tuple[int, ...]:
     return tuple(range(steps // 4, steps + 1, steps // 4))
 
@@ -77,13 +82,13 @@ UNTUNED = {  # the env, its steps, seeds and episodes, and any overrides
     "ant": ("Ant-v5", 100_000, 2, 10, ""),
     "humanoid": ("Humanoid-v5", 100_000, 1, 10, ""),
     "swimmer": ("Swimmer-v5", 100_000, 1, 10, ""),
-    "parking": ("highway_env:parking-v0", 100_000, 1, 20, ""),
+    "parking": ("highway_env:parking-v0", 50_000, 1, 20, ""),
+    "fetch_push": ("gymnasium_robotics:FetchPush-v4", 100_000, 1, 50, ""),
     "untuned_mountain_car": ("MountainCarContinuous-v0", 10_000, 3, 10, ""),
     "blind_pendulum": ("Pendulum-v1", 3000, 3, 20, " env.wrappers=[{_target_:experiments.envs.Columns,keep:[0,1]}]"),
     "blind_cartpole": ("CartPole-v1", 10_000, 3, 20, " env.wrappers=[{_target_:experiments.envs.Columns,keep:[0,2]}]"),
     "cliff_walking": ("CliffWalking-v1", 10_000, 3, 1, " eval.max_steps=200"),
     "frozen_lake": ("FrozenLake-v1", 30_000, 2, 500, ""),
-    "taxi": ("Taxi-v4", 50_000, 2, 200, ""),
     "lunar_lander": ("LunarLander-v3", 40_000, 2, 20, ""),
     "pixels_pendulum": ("Pendulum-v1", 20_000, 2, 20, " env.pixels=32"),
     "pixels_breakout": ("experiments.envs:Breakout-v0", 100_000, 2, 50, ""),
@@ -93,6 +98,13 @@ UNTUNED = {  # the env, its steps, seeds and episodes, and any overrides
         f" env.action_repeat=2 env.pixels=84 +env.kwargs.render_kwargs={SMALL_RENDER}",
     ),
 }
+META_WORLD = (
+    "assembly basketball button-press coffee-pull coffee-push disassemble hammer hand-insert lever-pull "
+    "pick-place-wall push-back push reach stick-pull sweep"
+)
+ABLATED = {task: control(task) for task in ("cheetah-run", "finger-spin")}
+ABLATED |= {env: f"env=gym env.id={env}" for env in ("Walker2d-v5", "Ant-v5")}
+WITHOUT = "planner.horizon=0 planner.offsets=false value.imagined=0 value.imitation=0 value.horizon=1 explore.bonus=0"
 UNMASKED = "termination=experiments.envs.never"
 SCALES = {"1e-3": 1e-3, "1e3": 1e3}
 SUITES = {
@@ -135,9 +147,16 @@ SUITES = {
         name: {task: Trial(control(task), quarters(100_000), 1, 10) for task in tasks}
         for name, tasks in {"tuning": TUNING, "seen": SEEN, "held_out": HELD_OUT}.items()
     },
-    "prior_alone": {
-        task: Trial(f"{control(task)} planner.horizon=0", quarters(100_000), 1, 10)
-        for task in ("cheetah-run", "finger-spin", "reacher-hard")
+    "taxi": {
+        name: Trial(f"env=gym env.id=Taxi-v4 {more}", tuple(range(2500, 15_001, 2500)), 2, 100)
+        for name, more in {"mask": "", "no mask": "env.wrappers=[{_target_:experiments.envs.Unmasked}]"}.items()
+    },
+    "hazard": {limit: Trial(f"{own('Hazard')} limits.cost={limit}", (4000,)) for limit in ("0", "null")},
+    "meta_world": {task: Trial(meta_world(task), quarters(100_000), 1) for task in META_WORLD.split()},
+    "mechanisms": {
+        f"{task}: {change}": Trial(f"{given} {change}", quarters(100_000), 1, 10)
+        for task, given in ABLATED.items()
+        for change in WITHOUT.split()
     },
     "offline": {"pendulum": Trial("env=pendulum dataset=LOG", (0,), 5)},
 }
@@ -184,7 +203,9 @@ def run(suite: str, name: str, seed: int) -> dict[str, Any]:
     if suite == "units" and name in SCALES:
         result["curve"] = [[*point[:2], point[2] / SCALES[name] - 200 * Rescaled.OFFSET] for point in result["curve"]]
     extra = baselines(name) if suite == "own_envs" else {}
-    extra |= {key: figure for key, figure in logs.read(path / "run")[-1].items() if key == "eval/success"}
+    extra |= {
+        key: figure for key, figure in logs.read(path / "run")[-1].items() if key in ("eval/success", "eval/cost")
+    }
     costs = {"cpu_seconds": None if done else time.process_time(), "peak_mb": peak_mb()}  # a resumed run took longer
     return {"name": name, "seed": seed} | result | costs | extra
 

@@ -3,3 +3,4 @@ env: {id: MountainCarContinuous-v0}
 steps: 4000
 planner: {horizon: 40}
 explore: {warmup: 500, correlation: 0.95, bonus: 30.0}
+eval: {every: 2000}

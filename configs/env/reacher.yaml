@@ -6,5 +6,6 @@ env: {id: Reacher-v5}
 steps: 5000
 discount: 0.95
 planner: {population: 64, iterations: 3}
-model: {updates: 4.0, sample_noise: false}
+model: {updates: 4.0}
 explore: {bonus: 0.0}
+eval: {every: 2000}

@@ -114,7 +114,7 @@ def build_learners(
 
 
 def _continuous(parts: Parts) -> torch.Tensor:
-    """One flag for each predicted column. With pictures, none counts: each burst of the encoder's learning moves the states."""
+    """For each predicted column. With pictures, none is: each burst of the encoder's learning moves the states."""
     assert parts.model is not None
     if parts.encoder:
         return torch.zeros(parts.model.heads.reward, dtype=torch.bool, device=parts.model.device)

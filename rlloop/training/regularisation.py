@@ -35,7 +35,7 @@ class Regularisation:
         """Before a round, when the critics have had `steps`. Gives whether the actor only copies the dataset.
 
         After that, a dataset binds as far as its actions follow from the states, and until the agent's rows outgrow it.
-        It binds harder where its values are all alike, since the critics have then seen nothing to tell actions apart by.
+        It binds harder where its values are all alike, since the critics then have nothing to tell actions apart by.
         """
         copying = dataset_share == 1 and steps < _COPYING and self._cloning > 0
         weight = self._cloning * max(self._chance / max(float(self._residual), 1e-9) - 1, 0)
