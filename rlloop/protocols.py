@@ -191,6 +191,8 @@ class Sampler(Protocol):
     def in_order(self, count: int) -> tuple[Steps, Tensor]:
         """The newest of all that are stored, each episode's together and with no past, and their places[M] in time."""
 
+    def subset(self, rows: Tensor) -> Self: ...
+
     def near_ends(self) -> Self:
         """The rows that terminate, or whose next row does: both sides of the boundary."""
 

@@ -11,7 +11,7 @@ from helpers import ROOT, call
 
 from rlloop.config.composition import compose
 from rlloop.config.defaults import CONFIG_DIR
-from rlloop.config.recipes import PLAIN
+from rlloop.config.defaults import PLAIN
 from rlloop.config.schema import PlannerConfig, parse_config
 from rlloop.support.keys import dotted
 

@@ -37,7 +37,7 @@ def budgets(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
     return {
         "discount": round(0.99**action_repeat, 4),
         "planner.horizon": _between(3, 100 / size, 20),
-        "model.members": _between(2, 192 / width, 3),
+        "model.members": _between(2, 20 / size, 3),
         "model.hidden": [width] * _between(2, width / 40, 3),
         "value.hidden": [width, width],
         "value.updates": float(min(2 * action_repeat, 8)),

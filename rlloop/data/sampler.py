@@ -113,7 +113,7 @@ class Uniform:
         return map(self.rows, self._all().split(size))
 
     def newest(self, count: int) -> "Uniform":
-        return self._part(self._buffer._newest(count))
+        return self.subset(self._buffer._newest(count))
 
     def in_order(self, count: int) -> tuple[Steps, Tensor]:
         rows, order = self._buffer._newest(count), self._buffer._by_episode()[0]
@@ -121,22 +121,22 @@ class Uniform:
         return Uniform(self._buffer, read=self._read).rows(order[places >= 0]), places[places >= 0]
 
     def near_ends(self) -> "Uniform":
-        return self._part(self._buffer._near_ends(self._pool))
+        return self.subset(self._buffer._near_ends(self._pool))
+
+    def subset(self, rows: Tensor) -> "Uniform":
+        part = copy.copy(self)
+        part._pool = rows
+        return part
 
     def hold_out(self, share: float, rng: Generator) -> tuple["Uniform", "Uniform"]:
         """The rows to train on, and those that are `held_out`."""
         order, episodes = self._buffer._by_episode()
         held = held_out(episodes, share, rng).to(order.device)
-        return self._part(order[~held]), self._part(order[held])
+        return self.subset(order[~held]), self.subset(order[held])
 
     @property
     def _logged_left(self) -> int:
         return max(self.logged - (self.added - self._buffer.size), 0)
-
-    def _part(self, pool: Tensor) -> "Uniform":
-        part = copy.copy(self)
-        part._pool = pool
-        return part
 
     def _all(self) -> Tensor:
         return self._buffer._newest(len(self)) if self._pool is None else self._pool

@@ -87,7 +87,7 @@ class DynamicsLearner:
     def update(self, source: Sampler, rng: Generator, steps: int, optimism: float = 0.0) -> Metrics:
         """Each member gets its own batches."""
         members, batch = self._model.members, self._batch_size
-        ends = source.near_ends()
+        ends, source = source.near_ends(), self._experience.focused(source, rng)
         end_rows = min(len(ends), batch // _END_SHARE)
         rates = falling_rates(self.pace * self._learning_rate, steps, self._model.device)
         total = rates.new_zeros(())

@@ -45,6 +45,9 @@ class Experience:
         )
         return steps._replace(states=z, actions=self.actions.encode(steps.actions), next_states=next_z, past=None)
 
+    def focused(self, source: Sampler, rng: Generator) -> Sampler:
+        return self.hindsight.focused(source, rng) if self.hindsight else source
+
     def varied(self, steps: Steps, rng: Generator) -> Steps:
         """Rows[M,*] for the model to learn from."""
         return self.hindsight.scattered(steps, rng) if self.hindsight else steps
@@ -53,6 +56,7 @@ class Experience:
         self, source: Sampler, rates: Tensor, batch_size: int, length: int, rng: Generator, group: int = 1
     ) -> Iterator[tuple[Steps, Tensor]]:
         """For each G = `group` gradient steps: G*B relabelled windows, [G*B,L,*], and the steps' rates[G]."""
+        source = self.focused(source, rng)
         steps = min(_CHUNK, _FLOATS // (batch_size * length * self.observed))
         for some in rates.split(max(1, steps // group) * group):
             drawn = source.replay(len(some) * batch_size, length, rng)

@@ -9,6 +9,7 @@ from rlloop.envs.goals import Goals, warn_unrelabelled
 from rlloop.protocols import Sampler, Steps
 
 _REPLAYED, _SCATTERED = 0.8, 0.5  # the shares of the critics' and of the model's rows that get another goal
+_POOL = 16_384  # rows that a round draws from
 _UNEXPLAINED = 0.3  # the most of the rewards' size that `compute_reward` may leave out
 
 
@@ -38,6 +39,16 @@ class Hindsight:
             self._best_end.clamp_(min=own.where(~going & steps.known.cpu(), -math.inf).max())
         if applied and not self.applies:
             warn_unrelabelled("its rewards are not those of compute_reward")
+
+    def focused(self, source: Sampler, rng: Generator) -> Sampler:
+        """Half of its rows come before the achieved goal moves. An object that nothing touches teaches nothing."""
+        if not self.applies:
+            return source
+        goals, rows = self._goals, source.draw((min(len(source), _POOL if self._goals.batched else _POOL // 16),), rng)
+        here = source.rows(rows).states[:, goals.achieved]
+        there = source.rows(source.later(rows, rng)).next_states[:, goals.achieved]
+        moving = rows[(goals.reward(here, there) < goals.reward(there, there))[:, 0]]
+        return source.subset(torch.cat([rows, moving.repeat(len(rows) // len(moving))])) if len(moving) else source
 
     def replayed(self, steps: Steps, source: Sampler, rng: Generator) -> Steps:
         """Windows[M,L,*], most of them for a goal that their episode went on to achieve."""

@@ -8,6 +8,7 @@ from rlloop.models.ensemble import Ensemble
 _RATE = 0.02  # of the running sums, and of the weights, at each round
 _TOLERATED = 2.0  # columns of pure noise that do no harm
 _FLOOR = 0.03  # of a weight: not 0, so that a network can still learn to use the column
+_WILD = 3.0  # the most that a round's squared error counts, in variances
 _UNMEASURED = 0.15  # the error that stands until there is one
 
 
@@ -35,7 +36,10 @@ class Predictability:
         """Of the next observations[M,O], on rows that the model has not trained on, where known[M,1]."""
         mean = self._model.inputs.mean[: real.shape[1]]
         squares = torch.stack([predicted - real, real - mean]).square().where(known, 0).mean(1)
-        self._sums.lerp_(squares.nan_to_num(0, 0), _RATE)
+        squares = squares.nan_to_num(0, 0)
+        # When a column that stood still first moves, every prediction is wild. That must not outweigh all later rounds.
+        squares[0].clamp_(max=_WILD * squares[1].maximum(self._sums[1]))
+        self._sums.lerp_(squares, _RATE)
 
     def reweigh(self) -> None:
         """Scales the inputs, and the outputs' gradients. Call it after each update of the normalisers, which undoes it.

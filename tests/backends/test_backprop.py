@@ -38,7 +38,8 @@ def problem(backend, loss, seed):
     elif loss is losses.critic_loss:
         n_out, given = 1, (2 * torch.randn(rows), torch.rand(rows))
     elif loss is losses.choice_loss:
-        given = (torch.rand(3, rows).round(), torch.randn(rows), torch.rand(rows), torch.rand(rows), [2])
+        taken = torch.rand(1, rows).round()
+        given = (torch.cat([taken * 0 + 1, taken, 1 - taken]), torch.randn(rows), torch.rand(rows), torch.rand(rows), [2])
     else:
         given = (torch.randn(3, rows),)
     return ACCELERATORS[backend].optimiser(network(backend, seed, members, size, n_out), 0.1), inputs, given

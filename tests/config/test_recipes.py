@@ -120,7 +120,7 @@ def test_the_critics_bootstrap_through_a_time_limit_only(terminates):
         buffer.add([t], rng.uniform(-1, 1, 1), t >= 5, [(t + 1) % 10], *ends)
     steps = range(10 if terminates else 200)
     expected = [sum(0.8 ** (u - t) * (u % 10 >= 5) for u in steps[t:]) for t in range(10)]
-    values = fit(buffer, 1500, "discount=0.8").value(torch.arange(10.0)[:, None])
+    values = fit(buffer, 1500, "discount=0.8", "value.imagined=0").value(torch.arange(10.0)[:, None])
     assert values.tolist() == pytest.approx(expected, abs=0.2)
 
 
@@ -187,6 +187,9 @@ def test_one_composition_leaves_nothing_behind_for_the_next(monkeypatch):
 
     lines = [["env=hopper", "planner=icem", "seed=4"], ["env=gym", "planner=mppi", "value=none"], [], ["env=gym"]]
     kept = [composed(*line) for line in lines * 2]
-    monkeypatch.setattr(loader, "_is_built_in", lambda result: False)
-    monkeypatch.setattr(loader, "_PARSED", {})
-    assert kept == [composed(*line) for line in lines] * 2
+    fresh = []
+    for line in lines:
+        monkeypatch.setattr(loader, "_MERGED", {})
+        monkeypatch.setattr(loader, "_PARSED", {})
+        fresh.append(composed(*line))
+    assert kept == fresh * 2

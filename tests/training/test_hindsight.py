@@ -64,3 +64,12 @@ def test_where_goals_cannot_be_relabelled_the_user_hears_why():
     env.compute_reward = lambda achieved, desired, info: info["distance"]
     with pytest.warns(UserWarning, match="empty info"):
         assert goals_of(env, env.observation_space) is None
+
+
+def test_half_the_rows_come_from_episodes_in_which_the_achieved_goal_moves():
+    env, buffer = toys.Reach(), ReplayBuffer(1000, 4, 2)
+    for row in range(1000):
+        speed, t = row < 20, row % 10
+        buffer.add([speed * t, speed, 0, 0], [0, 0], -1, [speed * (t + 1), speed, 0, 0], False, t == 9)
+    source = Hindsight(goals_of(env, env.observation_space), 1).focused(Uniform(buffer), torch.Generator())
+    assert next(source.pieces(2000)).states[:, 1].mean() == pytest.approx(0.5, abs=0.03)

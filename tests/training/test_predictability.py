@@ -33,3 +33,10 @@ def test_other_columns_keep_their_weight_and_count_as_error(erratic, continuous)
     predictability, spread = weighed(erratic, continuous=continuous)
     np.testing.assert_allclose(spread, 1, atol=0.01)
     assert predictability.error > 0.8
+
+
+def test_one_wild_prediction_is_soon_forgotten():
+    predictability, real, known = weighed(0)[0], torch.randn(50, 1), torch.ones(50, 1, dtype=torch.bool)
+    for error in [1e15] + [0] * 150:
+        predictability.measure(real + error, real, known)
+    assert predictability.error < 0.1
