@@ -148,10 +148,10 @@ SUITES = {
         for name, tasks in {"tuning": TUNING, "seen": SEEN, "held_out": HELD_OUT}.items()
     },
     "taxi": {
-        name: Trial(f"env=gym env.id=Taxi-v4 {more}", tuple(range(2500, 15_001, 2500)), 2, 100)
+        name: Trial(f"env=gym env.id=Taxi-v4 {more}", tuple(range(2500, 15_001, 2500)), 3, 50)
         for name, more in {"mask": "", "no mask": "env.wrappers=[{_target_:experiments.envs.Unmasked}]"}.items()
     },
-    "hazard": {limit: Trial(f"{own('Hazard')} limits.cost={limit}", (4000,)) for limit in ("0", "null")},
+    "hazard": {limit: Trial(f"{own('Hazard')} limits.cost={limit}", (3000,)) for limit in ("0", "null")},
     "meta_world": {task: Trial(meta_world(task), quarters(100_000), 1) for task in META_WORLD.split()},
     "mechanisms": {
         f"{task}: {change}": Trial(f"{given} {change}", quarters(100_000), 1, 10)

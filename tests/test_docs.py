@@ -10,8 +10,7 @@ import yaml
 from helpers import ROOT, call
 
 from rlloop.config.composition import compose
-from rlloop.config.defaults import CONFIG_DIR
-from rlloop.config.defaults import PLAIN
+from rlloop.config.defaults import CONFIG_DIR, PLAIN
 from rlloop.config.schema import PlannerConfig, parse_config
 from rlloop.support.keys import dotted
 

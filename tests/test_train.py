@@ -126,7 +126,16 @@ def test_the_users_own_yaml_files(encoding, newline):
     for name, text in files.items():
         Path("conf", name).parent.mkdir(parents=True)
         Path("conf", name).write_text(text, encoding=encoding, newline=newline)
-    call(train, "env=péndulo", "planner=mine", "eval.episodes=1", "hydra.run.dir=run", "--config-dir", "conf")
+    call(
+        train,
+        "env=péndulo",
+        "planner=mine",
+        "value=none",
+        "eval.episodes=1",
+        "hydra.run.dir=run",
+        "--config-dir",
+        "conf",
+    )
     assert folder.read_config(Path("run"))["steps"] == 30
     assert np.array_equal(rlloop.load("run", trust=True).act([0, 0]), [0.25, 0.25])
 

@@ -42,7 +42,9 @@ class Search:
         self.horizon, self.needs_gradients = horizon, bool(getattr(planner, "needs_gradients", False))
         self._actions, self.proposals, self.offsets, self.knots = imagination.actions, proposals, offsets, knots
         self.ramp = ramp
-        self.masked = torch.zeros((), device=self._actions.device)  # 1 once it has learned under action masks
+        self.masked = torch.zeros(
+            (), dtype=torch.float32, device=self._actions.device
+        )  # 1 once it has learned under action masks
         self.optional = False  # whether the value alone gives all that the user asked for
         self.kernel: WholeSearch | None = None
         self._columns = knots.columns if knots else self._actions.size  # as the planner sees them

@@ -84,10 +84,11 @@ class Parts:
 
     def contents(self, offline: bool) -> dict[str, Any]:
         """The part of a checkpoint that a controller needs."""
+        unused = () if self.cost and self.cost.rows else ("cost.",)
         return {
             "config": self.config.plain(),
             "spaces": [describe(self.observation_space), describe(self.actions.space)],
-            "weights": snapshot(self.tensors()),
+            "weights": snapshot({name: x for name, x in self.tensors().items() if not name.startswith(unused)}),
             "offline": offline,
             "sample_time": self.sample_time,
             "refusal": self.refusal,

@@ -48,7 +48,13 @@ def budgets(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
 
 def categorical_recipe(searches: bool) -> dict[str, Any]:
     """A Gaussian's mean lies between states, where no value was learned. So the critics act alone, if they may."""
-    return {"model.taper": 200, "model.hidden": [64, 64], "explore.correlation": 0.3, "planner.horizon": 20 * searches}
+    return {
+        "planner.horizon": 20 * searches,
+        "model.hidden": [64, 64],
+        "model.taper": 200,
+        "value.horizon": 1,  # with no imagined steps, nothing offsets the cost of exploring in a longer target
+        "explore.correlation": 0.3,
+    }
 
 
 def picture_recipe(sizes: Sizes) -> dict[str, Any]:
@@ -62,6 +68,7 @@ def picture_recipe(sizes: Sizes) -> dict[str, Any]:
         "model.hidden": [128, 128],
         "model.taper": 1000,
         "explore.warmup": 1000,
+        "explore.correlation": round(0.6**sizes.actions, 2) if sizes.actions else 0.3,
     }
 
 

@@ -72,12 +72,14 @@ def open_episode(buffer: ReplayBuffer, stream: int, steps: int) -> np.ndarray:
 
 
 def episode_returns(buffer: ReplayBuffer) -> tuple[Tensor, np.ndarray, np.ndarray]:
-    """Each episode's first row, length and return. A last one that the log cuts off is left out, unless it is all."""
+    """Each episode's first row, length and return. Fragments are left out, and so is a last one that is cut off."""
     rows, lengths = buffer._by_episode()
     starts = np.cumsum([0, *lengths[:-1]])
     returns = np.add.reduceat(buffer.rewards[rows, 0].cpu().double().numpy(), starts)
-    whole = slice(-1 if len(lengths) > 1 and not buffer.dones[rows[-1]] and lengths[-1] < max(lengths) else None)
-    return rows[starts[whole]], np.array(lengths)[whole], returns[whole]
+    counts, ended = np.array(lengths), buffer.dones[rows[starts + lengths - 1], 0].cpu().numpy() > 0
+    whole = ended | (10 * counts > counts.max())
+    whole[-1] = ended[-1] or counts[-1] == counts.max()
+    return rows[starts[whole]], counts[whole], returns[whole]
 
 
 def logged_arrays(buffer: ReplayBuffer) -> dict[str, np.ndarray]:

@@ -65,8 +65,9 @@ def keep_edits(folder: Path, config: dict[str, Any] | None, summary_keys: Iterab
     def own_config(text: str) -> bool:
         written = yaml.safe_load(text)
         # What an older format's file lacks may have been filled in from its checkpoint.
-        whole = dotted(config or {}) | {key: x for key, x in dotted(written).items() if key not in REMOVED}
-        same = whole == dotted(config or {}) and whole.keys() == dotted(upgrade_config(written)).keys()
+        upgraded = dotted(upgrade_config(written))
+        whole = dotted(config or {}) | {key: upgraded[key] for key in dotted(written) if key not in REMOVED}
+        same = whole == dotted(config or {}) and whole.keys() == upgraded.keys()
         return _as_yaml(written) == text and (same or config is None)
 
     def own_summary(text: str) -> bool:

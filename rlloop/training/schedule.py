@@ -78,6 +78,8 @@ class Schedule:
         if self.rounds == 1:
             metrics |= self.encoder.update(self.rng, self.offline_updates) if self.encoder else {}
             self._observe(train)
+        if self.value:  # a copied policy is only as good as its last steps were small
+            self.value.pace = min(2 * (self.offline_rounds + 1 - self.rounds) / self.offline_rounds, 1)
         if apart:
             metrics |= self._train(train, apart, apart * self.value_updates, -self.penalty)
         if apart == left > 0 and len(held):
@@ -86,6 +88,8 @@ class Schedule:
         if together := OFFLINE_ROUND - apart:
             metrics |= self._train(self.source, together, together * self.value_updates, -self.penalty)
         self._seen = self.source.added
+        if self.value:
+            self.value.pace = 1.0
         return metrics
 
     def skip_to_online(self) -> None:
@@ -95,14 +99,16 @@ class Schedule:
             self.hindsight.observe(self.source)
 
     def state_dict(self) -> dict[str, Any]:
+        tensors = self._tensors()
+        unused = () if tensors.get("cost.steps") else ("cost.",)
         return {
-            "optimisers": snapshot(self._tensors()),
+            "optimisers": snapshot({name: x for name, x in tensors.items() if not name.startswith(unused)}),
             "rounds": self.rounds,
             "seen": self._seen,
         } | self.model.state_dict()
 
     def load_state_dict(self, state: dict[str, Any], optional: Sequence[str] = ()) -> None:
-        restore(self._tensors(), state["optimisers"], (*optional, "hindsight"))  # a run may gain an env
+        restore(self._tensors(), state["optimisers"], (*optional, "cost", "hindsight"))
         self.model.load_state_dict(state)
         self.rounds, self._seen = state["rounds"], state["seen"]
 

@@ -39,7 +39,13 @@ def problem(backend, loss, seed):
         n_out, given = 1, (2 * torch.randn(rows), torch.rand(rows))
     elif loss is losses.choice_loss:
         taken = torch.rand(1, rows).round()
-        given = (torch.cat([taken * 0 + 1, taken, 1 - taken]), torch.randn(rows), torch.rand(rows), torch.rand(rows), [2])
+        given = (
+            torch.cat([taken * 0 + 1, taken, 1 - taken]),
+            torch.randn(rows),
+            torch.rand(rows),
+            torch.rand(rows),
+            [2],
+        )
     else:
         given = (torch.randn(3, rows),)
     return ACCELERATORS[backend].optimiser(network(backend, seed, members, size, n_out), 0.1), inputs, given

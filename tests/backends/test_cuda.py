@@ -156,7 +156,9 @@ def test_no_batched_product_has_an_inner_size_of_one(backend):
     states, pairs = (torch.zeros(n, 8, device=META) for n in (1, 2))
     with SearchMonitor():
         learner._critics.differentiate(losses.critic_loss, pairs, states[0], states[0])
-        learner._actor.differentiate(losses.actor_loss, states, critics, states, states, states, states[0], states[0, :2])
+        learner._actor.differentiate(
+            losses.actor_loss, states, critics, states, states, states, states[0], states[0, :2]
+        )
         parts.agent.objective(
             parts.agent.imagination.unroll(states.T, torch.zeros(8, 2, 2, 1, device=META), None, True)
         )

@@ -10,12 +10,12 @@ from helpers import learn, make_parts, scramble
 import rlloop
 from rlloop.agent import linear_mpc
 from rlloop.backends.cpu import Fused
-from rlloop.build import agent, model
+from rlloop.build import agent, model, user_code
 from rlloop.deploy.c_numbers import numbers_of
 from rlloop.deploy.portable import Portable
 from rlloop.models.ensemble import Ensemble
 from rlloop.run import logs
-from rlloop.training import actor_critic, dynamics, losses
+from rlloop.training import actor_critic, losses
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def test_a_subclass_of_the_model(monkeypatch):
             return super().step(z, action, noise)._replace(reward=paid, end_reward=paid)
 
     monkeypatch.setattr(model, "Ensemble", Rewarding)
-    controller = learn("Point-v0", "run", "value=none", "planner.population=256", "planner.iterations=4")
+    controller = learn("Point-v0", "run", "value=none", "planner.population=256", "planner.iterations=8")
     assert controller._parts.backend.name == "torch" and controller.act([0, 0]) == pytest.approx(-0.4, abs=0.1)
     with pytest.raises(rlloop.UserError, match="cannot hold this Rewarding"):
         numbers_of(Portable(controller))
@@ -53,10 +53,13 @@ def test_a_subclass_of_the_model(monkeypatch):
 
 @pytest.mark.parametrize(
     ("module", "name", "metric"),
-    [(dynamics, "dynamics_loss", "model/loss"), (actor_critic, "critic_loss", "value/loss")],
+    [(user_code, "dynamics_loss", "model/loss"), (actor_critic.ActorCriticLearner, "critic_loss", "value/loss")],
 )
 def test_a_changed_loss(module, name, metric, monkeypatch, tmp_path):
-    monkeypatch.setattr(module, name, lambda *given: (getattr(losses, name)(*given)[0], torch.tensor(1234.0)))
+    def changed(*given):
+        return getattr(losses, name)(*given)[0], torch.tensor(1234.0)
+
+    monkeypatch.setattr(module, name, staticmethod(changed))
     assert learn("Point-v0", tmp_path, "value=learned")._parts.backend.name == "fused"
     assert [line[metric] for line in logs.read(tmp_path) if metric in line][-1] == pytest.approx(1234, abs=1)
 

@@ -27,7 +27,7 @@ VARIANTS = [
 
 @pytest.mark.parametrize("seed", range(28))
 def test_the_fused_search_equals_the_reference(seed, monkeypatch):
-    """Where different candidates tie to within rounding, either may win, and only the best score must agree."""
+    """Where different candidates tie to within rounding, either may win. In the last iteration, their score agrees."""
     tied = noting_ties(monkeypatch)
     overrides, space, batch = VARIANTS[seed % 7].split(), ACTION_SPACES[seed % 4], 1 + seed % 3
     fast, plain = (scramble(make_parts(*overrides, backend=name, action_space=space)) for name in ("fused", "torch"))
@@ -39,7 +39,8 @@ def test_the_fused_search_equals_the_reference(seed, monkeypatch):
     for step in range(2):
         now = Situation(obs[step], np.full(batch, step == 0), last)
         got, last = (parts.agent.act(now, seed, [0.0, 3.0, -1.0][seed // 10], True) for parts in (fast, plain))
-        torch.testing.assert_close(got.stats["best_return"], last.stats["best_return"], rtol=1e-3, atol=1e-3)
+        alike = ~torch.stack([torch.zeros(batch, dtype=torch.bool), *tied[:-1]]).any(0).numpy()
+        torch.testing.assert_close(*(d.stats["best_return"][alike] for d in (got, last)), rtol=1e-3, atol=1e-3)
         clear = ~torch.stack(tied).any(0).numpy()
         compared = ([x[clear] for x in (d.action, d.plan, d.carry, d.stats["std"])] for d in (got, last))
         torch.testing.assert_close(*compared, rtol=1e-3, atol=1e-3)

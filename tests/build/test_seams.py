@@ -103,14 +103,14 @@ def test_a_model_with_memory_and_a_state_of_its_own():
 
 def test_another_learner_of_the_value_saves_and_resumes(monkeypatch):
     class Cloning:
-        def __init__(self, parts, experience):
+        def __init__(self, parts, experience, predictability):
             self.value, self.experience = parts.value, experience
             self.optimiser = parts.backend.optimiser(parts.value.actor, 0.0)
             self.tensors = self.optimiser.tensors
 
         def update(self, source, rng, steps, optimism=0.0):
             def loss(out, taken):
-                return (out - taken).abs().sum(), (out - taken).abs().mean()
+                return (out[:, :2] - taken).abs().sum(), (out[:, :2] - taken).abs().mean()
 
             for real, rates in self.experience.windows(source, torch.full((steps,), 0.01), 16, 1, rng):
                 inputs = self.value.normalise(real.states[:, 0]).T
@@ -139,7 +139,7 @@ def test_swapping_the_planner_changes_nothing_else(conf):
         configs.append(
             config | {"planner": [config["planner"][key] for key in ("horizon", "population", "iterations")]}
         )
-    assert all(config == configs[0] for config in configs) and configs[0]["value"]["kind"] == "action"
+    assert all(config == configs[0] for config in configs) and configs[0]["value"]["learned"]
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ import torch
 from omegaconf import OmegaConf
 
 from rlloop import UserError
-from rlloop.config.defaults import CONFIG_DIR
-from rlloop.config.defaults import PLAIN
+from rlloop.config.defaults import CONFIG_DIR, PLAIN
 from rlloop.planners import CEM, ICEM, MPPI, Gradient, RandomShooting
 from rlloop.planners._search import Noise
 

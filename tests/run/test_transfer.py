@@ -29,7 +29,15 @@ def begin(old, folder, *overrides, env="toys:Point-v0"):
 
 def test_a_new_reward_acts_well_with_no_step(old):
     controller, env = (
-        begin(old, "new", f"reward={__name__}.right", "steps=0", "offline.updates=1500", "value.batch_size=128"),
+        begin(
+            old,
+            "new",
+            f"reward={__name__}.right",
+            "steps=0",
+            "offline.updates=1500",
+            "value.batch_size=128",
+            "value.hidden=[64,64]",
+        ),
         gym.make("Point-v0"),
     )
     obs = env.reset(seed=0)[0]

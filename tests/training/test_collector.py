@@ -31,7 +31,7 @@ def collect(collector, decisions):
 
 def test_the_final_observation_is_stored_and_stays_as_it_was():
     collector, buffer = collector_on(Counting(5))
-    assert collect(collector, 7) == [(5, 5, False, None, 1)]
+    assert collect(collector, 7) == [(5, 5, False, None, 1, False, None)]
     assert buffer.states[:7, 1].tolist() == [0, 1, 2, 3, 4, 0, 1]
     assert buffer.next_states[4].tolist() == [0, 5]
     assert buffer.truncated[:7, 0].nonzero().tolist() == [[4]] and not buffer.dones.any()

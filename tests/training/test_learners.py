@@ -111,8 +111,8 @@ def test_the_value_learner_finds_that_function():
     for t in range(10):
         for action in (-1, 1):
             buffer.add([t], [action], 1, [t + 1], t == 9)
-    parts, _, _ = fit(buffer, 600, "discount=0.9", "value.horizon=2", "value.hidden=[32,32]", "value.batch_size=64")
-    build_learners(parts)[1].update(Uniform(buffer), torch.Generator().manual_seed(0), 500)
+    parts, _, _ = fit(buffer, 600, "model.hidden=[32,32]", "discount=0.9", "value.horizon=2", "value.hidden=[32,32]", "value.batch_size=64")
+    build_learners(parts)[1].update(Uniform(buffer), torch.Generator().manual_seed(0), 1500)
     states = torch.arange(10.0)
     torch.testing.assert_close(parts.value(states[:, None]), 10 * (1 - 0.9 ** (10 - states)), atol=0.4, rtol=0)
 
@@ -122,7 +122,9 @@ def test_values_near_the_best_tie_and_the_tie_goes_to_the_prior():
     buffer, rng = ReplayBuffer(200, 1, 1), np.random.default_rng(0)
     states, actions = rng.uniform(-1, 1, (2, 200))
     buffer.add(states, actions, np.ones(200), states + 0.1 * actions, False)
-    parts = fit(buffer, 300, "planner.offsets=false", "planner.population=64", "planner.iterations=4")[0]
+    parts = fit(
+        buffer, 300, "planner.offsets=false", "value.layer_norm=false", "planner.population=64", "planner.iterations=4"
+    )[0]
     value, agent = parts.value, parts.agent
     value.actor.params.zero_()
     value.actor.layers[-1][1].fill_(-0.5)

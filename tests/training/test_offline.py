@@ -12,6 +12,7 @@ from helpers import learn
 import rlloop
 from rlloop import ReplayBuffer
 from rlloop.data.sampler import Uniform
+from rlloop.data.storage import episode_returns
 from rlloop.learners import ActorCriticLearner
 from rlloop.run import logs
 
@@ -53,6 +54,14 @@ def test_demonstrations_give_their_own_return_and_the_summary_says_so(name, poli
     assert summary["dataset_return"] == pytest.approx(shown)
     assert summary["eval_return"] > shown - 0.1 * abs(shown)
     assert summary["expected_return"] == pytest.approx(summary["eval_return"], rel=0.5)
+
+
+def test_fragments_are_no_episodes():
+    buffer = ReplayBuffer(100, 1, 1)
+    for length, ends in ((30, False), (1, False), (2, True), (30, False), (20, False)):
+        last = np.arange(length) == length - 1
+        buffer.add(np.arange(length), 0 * last, np.ones(length), np.arange(length) + 1, last & ends, last)
+    assert episode_returns(buffer)[2].tolist() == [30, 2, 30]
 
 
 def test_a_small_dataset_keeps_a_quarter_of_the_critics_rows():
