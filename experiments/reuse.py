@@ -56,7 +56,7 @@ def demonstrations(root: Path) -> Rows:
     """Ten episodes of each task's scripted policy. Both learners then play 20 others."""
     from metaworld.policies import ENV_POLICY_MAP
 
-    for task in ("door-open", "button-press", "push"):
+    for task in ("door-open", "push"):
         made = {"env_name": f"{task}-v3", "max_episode_steps": 200}
         script, env = ENV_POLICY_MAP[made["env_name"]](), gym.make("metaworld:Meta-World/MT1", seed=1, **made)
         rows = [step for _ in range(10) for step in _episode(env, script.get_action)[0]]

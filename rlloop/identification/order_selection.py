@@ -18,6 +18,7 @@ _CLEAN = 0.03  # with more left unexplained than this, a few steps of memory are
 _GENTLE = 0.15  # actions that change by less, of half their range, are a controller's and not a random warm-up's
 _DROWNED = 0.8  # a column is mostly sensor noise if this share is unexplained, and memory cuts that to this share
 _KEPT, _OF_GAUSSIAN = 0.9, 0.62  # the share of misses that count, and their mean square if all are Gaussian
+_STEADY = 0.4  # second differences' median size over their root mean square, which is 0.67 for Gaussian noise
 _STILL = 0.9  # a column that stands still in this share of the steps, and otherwise jumps, is no output
 
 
@@ -25,6 +26,7 @@ class Memory(NamedTuple):
     history: int = 1
     slow: bool = False  # whether a few steps are too few, or may be: dead time, or noise that needs filtering
     held: tuple[int, ...] = ()  # columns that change only now and then
+    noisy: bool = False  # whether what is left unexplained comes at every step, as noise does and contacts do not
 
 
 def assess(steps: Steps, normalised: Tensor, earlier: Tensor) -> Memory:
@@ -63,7 +65,9 @@ def assess(steps: Steps, normalised: Tensor, earlier: Tensor) -> Memory:
         elif helps(before, after):
             history = LONGEST
     slow |= history > 1 and best[plain > _FAIR].mean() > _CLEAN
-    return Memory(history, bool(slow), tuple((~moving).nonzero()[:, 0].tolist()))
+    bends = (changes + readings[:, :2].diff(dim=1)[:, 0])[ages >= 3][:, moving].abs()
+    noisy = (bends.median(0).values > _STEADY * bends.square().mean(0).sqrt())[plain > _CLEAN].any()
+    return Memory(history, bool(slow), tuple((~moving).nonzero()[:, 0].tolist()), bool(noisy))
 
 
 def _left_out(inputs: Tensor, targets: Tensor) -> Tensor:

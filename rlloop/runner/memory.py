@@ -11,6 +11,7 @@ from rlloop.identification import order_selection
 
 _WIDEST = 64  # numbers in an observation and an action, past which a few hundred rows show nothing
 _FEWEST = 100
+_PLANT = 10  # such numbers, past which a body's contacts are too easily taken for noise or dead time
 
 
 def awaits_rows(config: Config, sizes: Sizes) -> bool:
@@ -33,8 +34,10 @@ def select_history(config: Config, buffer: ReplayBuffer, actions: Actions) -> di
     size = steps.states.shape[1]
     normalised = (actions.encode(x.to(actions.device)).to(x.device) for x in (steps.actions, steps.past[..., size:]))
     found = order_selection.assess(steps, *normalised)
-    # A plant's recipe has no value, which only a task that never ends can do without.
-    suits = not (actions.groups or steps.dones.any())
+    # A plant's recipe has no value, which only a small task that never ends can do without. Nor has it an actor to
+    # copy demonstrations, whose actions are as gentle as a controller's.
+    small = size + actions.size <= _PLANT
+    suits = small and not (actions.groups or steps.dones.any()) and (found.noisy or not config.dataset)
     if found.slow and suits and ("model.linear" in config.auto or config.model.linear):
         return {"model.linear": True, "signals.disturbances": list(found.held), "signals.max_missing": None}
     return {"model.history": found.history, "model.sample_noise": False} if found.history > 1 else {}

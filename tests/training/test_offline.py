@@ -107,3 +107,16 @@ def test_a_users_loss_and_learner_are_what_trains_on_the_reference_backend():
 def test_one_that_does_not_fit_is_refused(setting, cause):
     with pytest.raises(rlloop.UserError, match=cause):
         learn("toys:Point-v0", "run", *setting.split())
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_gentle_demonstrations_are_taken_for_a_plants_log_only_if_they_are_noisy(noise):
+    """A hand follows a slow path, and a block sticks to it in some places and not in others."""
+    rng, actions = np.random.default_rng(0), np.sin(np.arange(400) / 9) * np.cos(np.arange(400) / 31)
+    hand = np.cumsum([0, *0.1 * actions])
+    block = np.cumsum([0, *0.1 * actions * (rng.random(20) < 0.5).repeat(20)])
+    obs = np.stack([hand, block], 1) + rng.normal(0, noise, (401, 2))
+    rows = {"observations": obs[:-1], "next_observations": obs[1:], "actions": actions, "rewards": -(block[1:] ** 2)}
+    np.savez("demos.npz", **rows, terminals=np.zeros(400))
+    given = ["dataset=demos.npz", "steps=0", "env.action_low=-1", "env.action_high=1"]
+    assert learn(None, "run", *given).config["model"]["linear"] == bool(noise)
