@@ -30,6 +30,9 @@ class Info(NamedTuple):
                 info = info._replace(success=bool(said), success_once=info.success_once or bool(said))
         if given.get("cost") is None:
             return info
+        if np.size(given["cost"]) != 1 or isinstance(given["cost"], str | dict):
+            warnings.warn('info["cost"] is left out, since it is not one number', stacklevel=1)
+            return info
         return info._replace(cost=(info.cost or 0.0) + finite(given["cost"], 'info["cost"]'))
 
     def _present(self, given: Any, actions: Actions, ended: bool) -> "Info":

@@ -86,8 +86,10 @@ class Run:
             )
             self._transfer = earlier.hand_over(self.parts, recorder.buffer) if earlier else self._transfer
             learning = make_learning(self.parts, recorder.buffer, None, task.goals)
-        if earlier and self._transfer and not self._transfer.offline_updates(config):
-            learning.schedule.skip_to_online()
+        if earlier and self._transfer:
+            earlier.carry_on(learning, self._transfer)
+            if not self._transfer.offline_updates(config):
+                learning.schedule.skip_to_online()
         choices = training["buffer"].get("choices") if saved else sum(self.parts.actions.groups)
         self.replay_store = stack.enter_context(closing(ReplayStore(path, recorder.buffer, choices)))
         self.collector = Collector(task.training, recorder, config.seed) if task.training else None

@@ -66,6 +66,16 @@ class Earlier:
             copy_rows(stored_buffer(self._path if self._path.is_dir() else self._path.parent, self._contents), buffer)
         return Transfer(bool(self.rows), same_value, self.same_env)
 
+    def carry_on(self, learning: Learning, transfer: "Transfer") -> None:
+        """What the learners had measured, where it is known. A first temperature would undo a trained actor."""
+        schedule, state = (
+            learning.schedule,
+            self._contents.get("training", {}).get("learning", {}).get("optimisers", {}),
+        )
+        schedule.model.predictability.adopt()
+        if schedule.value and transfer.value and "value.regularisation.state" in state:
+            schedule.value.tensors()["regularisation.state"].copy_(state["value.regularisation.state"])
+
     def _differences(self, config: Config, keys: tuple[str, ...]) -> list[str]:
         old, new = self._settings, dotted(config.plain())
         return [key for key in old | new if under(key, keys) and old.get(key) != new.get(key)]

@@ -9,6 +9,7 @@ from rlloop.envs.goals import Goals, warn_unrelabelled
 from rlloop.protocols import Sampler, Steps
 
 _REPLAYED, _SCATTERED = 0.8, 0.5  # the shares of the critics' and of the model's rows that get another goal
+_REACHED = 0.2  # in place of the first, where that goal is reached already: such rows would crowd out the rest
 _POOL = 16_384  # rows that a round draws from
 _UNEXPLAINED = 0.3  # the most of the rewards' size that `compute_reward` may leave out
 
@@ -54,7 +55,9 @@ class Hindsight:
         """Windows[M,L,*], most of them for a goal that their episode went on to achieve."""
         assert steps.rows is not None
         later = source.rows(source.later(steps.rows[:, 0, 0], rng)).next_states[:, None, self._goals.achieved]
-        return self._aimed(steps, later, _uniform(later, rng) < _REPLAYED)
+        here = steps.states[:, :1, self._goals.achieved]
+        unreached = self._goals.reward(here, later) < self._goals.reward(later, later)
+        return self._aimed(steps, later, _uniform(later, rng) < torch.where(unreached, _REPLAYED, _REACHED))
 
     def scattered(self, steps: Steps, rng: Generator) -> Steps:
         """Rows[M,*], some for a goal near where they are. A goal from their future would give the next state away."""

@@ -54,5 +54,10 @@ class Predictability:
         std = model.inputs.std[model.heads.change]
         model.inputs.inverse[model.heads.change] = (self._weights / std).where(std > 0, self._weights)
 
+    def adopt(self) -> None:
+        """Takes the weights by which a trained model's inputs are scaled already."""
+        std, inverse = (x[self._model.heads.change] for x in (self._model.inputs.std, self._model.inputs.inverse))
+        self._weights.copy_((std * inverse).where(std > 0, inverse))
+
     def _unexplained(self) -> Tensor:
         return (self._sums[0] / self._sums[1]).nan_to_num(0, 1).clamp_max(1)

@@ -80,7 +80,7 @@ def test_every_setting_matters_and_the_yaml_lists_it(kind):
     assert listed == defaults | {"_target_": f"rlloop.planners.{kind.__name__}"}
 
     def output(**settings):
-        few = {"iterations": 2} if kind is Gradient else {}  # or the search would leave nothing to refine
+        few = {"iterations": 2, "elite_fraction": 0.1, "rank_decay": 0.5} if kind is Gradient else {}  # or the search would leave nothing to refine
         return decide(kind, lambda a: -(a - GOAL).square().sum((2, 3)), **few | settings)[0]
 
     assert torch.equal(output(), output())
@@ -148,7 +148,7 @@ def test_icem_shrinks_its_population_and_carries_shifted_elites():
         seen.append(actions.clone())
         return actions.sum((2, 3))
 
-    _, plan, _ = decide(ICEM, objective, population=100, iterations=3, decay=2.0)
+    _, plan, _ = decide(ICEM, objective, population=100, iterations=3, decay=2.0, elite_fraction=0.1)
     assert [len(actions[0]) for actions in seen] == [100, 50, 25]
     winners = [actions[0, actions[0].sum((1, 2)).argmax()] for actions in seen]
     assert torch.equal(seen[1][0, 1], winners[0]) and torch.equal(plan[0, 1, :-1], winners[2][1:])

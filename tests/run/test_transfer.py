@@ -1,10 +1,12 @@
 """start_from"""
 
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from helpers import call, learn, stored, training_state
 
 import rlloop
@@ -85,3 +87,14 @@ def test_a_resume_is_exact_and_needs_no_old_run(old, change):
 def test_what_does_not_fit_is_refused(old, env, change, cause):
     with pytest.raises(rlloop.UserError, match=cause):
         begin(old, "new", change, env=env)
+
+
+def test_it_keeps_the_inputs_weights_and_the_actors_temperature(old):
+    shutil.copytree(old, "old")
+    contents = torch.load("old/checkpoint.pt")
+    contents["weights"]["model.inputs.table"][2, 0] *= 0.1
+    contents["training"]["learning"]["optimisers"]["value.regularisation.state"][0] = -9
+    torch.save(contents, "old/checkpoint.pt")
+    inputs = begin("old", "new", "steps=10")._parts.model.inputs
+    assert (inputs.std * inputs.inverse).tolist() == pytest.approx([0.1, 1], abs=0.03)
+    assert logs.read(Path("new"))[-1]["value/temperature"] < 1e-3

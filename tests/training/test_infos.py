@@ -14,6 +14,7 @@ import rlloop
 from experiments import envs
 from rlloop import export, train
 from rlloop.deploy import __main__ as deploy
+from rlloop.envs.info import Info
 from rlloop.run import logs
 
 DOORS = ["env=gym", "env.id=toys:Doors-v0", *TINY]
@@ -115,3 +116,11 @@ def test_a_cost_limit_with_no_costs_is_refused():
         controller.configure(["limits.cost=0"])
     with pytest.raises(rlloop.UserError, match="no step has had one"):
         rlloop.load("run", overrides=["limits.cost=0"]).act([0, 0])
+
+
+def test_a_cost_that_is_no_number_is_left_out_and_one_that_is_not_finite_is_refused():
+    actions = make_parts().actions
+    with pytest.warns(UserWarning, match="not one number"):
+        assert Info().after_step({"cost": {"fuel": 1}}, actions, False).cost is None
+    with pytest.raises(rlloop.UserError, match="one finite number"):
+        Info().after_step({"cost": np.nan}, actions, False)

@@ -111,7 +111,15 @@ def test_the_value_learner_finds_that_function():
     for t in range(10):
         for action in (-1, 1):
             buffer.add([t], [action], 1, [t + 1], t == 9)
-    parts, _, _ = fit(buffer, 600, "model.hidden=[32,32]", "discount=0.9", "value.horizon=2", "value.hidden=[32,32]", "value.batch_size=64")
+    parts, _, _ = fit(
+        buffer,
+        600,
+        "model.hidden=[32,32]",
+        "discount=0.9",
+        "value.horizon=2",
+        "value.hidden=[32,32]",
+        "value.batch_size=64",
+    )
     build_learners(parts)[1].update(Uniform(buffer), torch.Generator().manual_seed(0), 1500)
     states = torch.arange(10.0)
     torch.testing.assert_close(parts.value(states[:, None]), 10 * (1 - 0.9 ** (10 - states)), atol=0.4, rtol=0)
