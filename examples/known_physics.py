@@ -27,4 +27,4 @@ np.savetxt("outputs/level.csv", rows, "%.3f", ",", header="level,pump", comments
 
 settings = {"dataset": "outputs/level.csv", "steps": 0, "signals": {"outputs": ["level"], "actions": ["pump"]}}
 tank = rlloop.learn(None, settings | {"model.physics": Tank, "offline.updates": 250}).physics
-print(f"The area is {tank.area:.2f}, and the demand {tank.demand:.2f}")
+print(f"The area is {tank.area.item():.2f}, and the demand {tank.demand.item():.2f}")

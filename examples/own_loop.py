@@ -7,7 +7,7 @@ import rlloop
 
 rng, obs, errors = np.random.default_rng(0), np.float32([1]), []
 with rlloop.online(gym.spaces.Box(-20, 20, (1,)), gym.spaces.Box(-1, 1, (1,)), ["value=none"]) as agent:
-    for _ in range(300):
+    for _ in range(600):
         action = agent.act(obs)
         after = np.float32(0.95 * obs + 0.3 * action + 0.1 + rng.normal(0, 0.002))
         errors.append(abs(after[0]))

@@ -1,4 +1,4 @@
-"""Swap the planner. This one takes the best of some uniform draws."""
+"""Swap the planner. This one takes the best of some random plans, each of which holds its actions for five steps."""
 
 import json
 
@@ -18,7 +18,7 @@ class BestOfDraws:
 
     def __call__(self, objective, plan: Tensor, rng: torch.Generator, proposals: Tensor | None) -> tuple:
         candidates = 2 * torch.rand(len(plan), *self.shape, generator=rng, device=self.device) - 1
-        candidates = (3 * candidates.cumsum(2) / self.shape[1] ** 0.5).clamp(-1, 1)  # smooth ones swing further
+        candidates = candidates[:, :, torch.arange(self.shape[1]) // 5]
         best = objective(candidates).argmax(1)
         return candidates[torch.arange(len(plan)), best, 0], plan, {}
 

@@ -148,7 +148,7 @@ SUITES = {
         for name, tasks in {"tuning": TUNING, "seen": SEEN, "held_out": HELD_OUT}.items()
     },
     "taxi": {
-        name: Trial(f"env=gym env.id=Taxi-v4 {more}", tuple(range(2500, 15_001, 2500)), 3, 50)
+        name: Trial(f"env=gym env.id=Taxi-v4 {more}", tuple(range(2500, 12_501, 2500)), 1, 50)
         for name, more in {"mask": "", "no mask": "env.wrappers=[{_target_:experiments.envs.Unmasked}]"}.items()
     },
     "hazard": {limit: Trial(f"{own('Hazard')} limits.cost={limit}", (3000,)) for limit in ("0", "null")},

@@ -128,6 +128,12 @@ class Uniform:
         part._pool = rows
         return part
 
+    def favouring(self, count: int) -> "Uniform":
+        """About three in four of its rows are among the newest `count`, until those are as many as the rest."""
+        rows = self._buffer._newest(self._buffer.size)
+        old, new = rows[:-count], rows[-count:]
+        return self.subset(torch.cat([old[::3], new.repeat(max(len(old) // len(new), 1))]))
+
     def hold_out(self, share: float, rng: Generator) -> tuple["Uniform", "Uniform"]:
         """The rows to train on, and those that are `held_out`."""
         order, episodes = self._buffer._by_episode()

@@ -23,6 +23,7 @@ _MODEL = ("model.members", "model.hidden", "model.history", "model.linear", "mod
 _VALUE = ("value.hidden", "value.layer_norm")
 _ENV = ("env.id", "env.kwargs", "env.wrappers")
 _ENOUGH, _SLOWEST = 2000, 0.05  # new rows that earn the whole learning rate, and its share until then
+_RELEARNING = 0.5  # the least share, where the model has a new reward to learn
 _OTHER_REWARD = 0.5  # a squared error of the old reward model on new rows, in variances of the old rewards
 
 
@@ -64,7 +65,7 @@ class Earlier:
         parts.refresh()
         if self.rows:
             copy_rows(stored_buffer(self._path if self._path.is_dir() else self._path.parent, self._contents), buffer)
-        return Transfer(bool(self.rows), same_value, self.same_env)
+        return Transfer(buffer.size, same_value, self.same_env)
 
     def carry_on(self, learning: Learning, transfer: "Transfer") -> None:
         """What the learners had measured, where it is known. A first temperature would undo a trained actor."""
@@ -85,11 +86,12 @@ class Earlier:
 class Transfer:
     """What was taken, beside the model."""
 
-    rows: bool
+    rows: int
     value: bool
-    same_reward: bool  # whether the env is known to pay as the old one did, or the model has been reset to learn it
+    same_env: bool
+    new_reward: bool = False  # whether the env has turned out to pay for something else
 
-    def state_dict(self) -> dict[str, bool]:
+    def state_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def offline_updates(self, config: Config) -> int:
@@ -100,18 +102,19 @@ class Transfer:
         """With no old rows to hold them, the networks learn slowly, or a few new rows would undo them."""
         schedule = learning.schedule
         pace = 1.0 if self.rows else min(max(len(schedule.source) / _ENOUGH, _SLOWEST), 1.0)
-        schedule.model.pace, schedule.offline_updates = pace, self.offline_updates(config)
+        schedule.model.pace = max(pace, _RELEARNING * self.new_reward)
+        schedule.offline_updates, schedule.inherited = self.offline_updates(config), 0 if self.value else self.rows
         if schedule.value:
             schedule.value.pace = pace if self.value else 1.0
-        learning.proven |= self.rows or not config.is_guarded
+        learning.proven |= bool(self.rows) or not config.is_guarded
 
     def review(self, parts: Parts, learning: Learning, metrics: Metrics) -> None:
         """After a round. If the env turns out to pay for something else, the old value is dropped."""
         schedule, model = learning.schedule, parts.model
-        early = len(schedule.source) < _ENOUGH and parts.config.learns_reward and not self.same_reward
+        early = len(schedule.source) < _ENOUGH and parts.config.learns_reward and not (self.same_env or self.new_reward)
         if not (early and model and metrics.get("model/holdout_reward_error", 0) > _OTHER_REWARD):
             return
-        self.same_reward, self.value = True, False
+        self.new_reward, self.value = True, False
         model.targets.forget(slice(model.heads.reward, None))
         schedule.model.observe(schedule.source)
         if parts.value and schedule.value:

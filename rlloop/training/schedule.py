@@ -44,6 +44,7 @@ class Schedule:
     encoder: EncoderLearner | None = None
     hindsight: Hindsight | None = None
     cost: Learner | None = None
+    inherited: int = 0  # the first rows ever added, where an earlier run collected them for another goal
     rounds: int = field(default=0, init=False)
     _seen: int = field(default=0, init=False)  # transitions taken into the normalisers
 
@@ -66,7 +67,8 @@ class Schedule:
         self._seen += count
         # Early rows are most of what is known, and later ones change little.
         share = min(1.0, self.taper / self._seen) ** 0.5 if self.taper else 1
-        return metrics | self._train(self.source, count * self.model_updates * share, count * self.value_updates)
+        source = self.source.favouring(self.source.added - self.inherited) if self.inherited else self.source
+        return metrics | self._train(source, count * self.model_updates * share, count * self.value_updates)
 
     def offline_round(self) -> Metrics:
         """Trains on a dataset less some of its rows. They are scored after 4/5 of the steps, and then join in."""

@@ -80,7 +80,9 @@ def test_every_setting_matters_and_the_yaml_lists_it(kind):
     assert listed == defaults | {"_target_": f"rlloop.planners.{kind.__name__}"}
 
     def output(**settings):
-        few = {"iterations": 2, "elite_fraction": 0.1, "rank_decay": 0.5} if kind is Gradient else {}  # or the search would leave nothing to refine
+        few = (
+            {"iterations": 2, "elite_fraction": 0.1, "rank_decay": 0.5} if kind is Gradient else {}
+        )  # or the search would leave nothing to refine
         return decide(kind, lambda a: -(a - GOAL).square().sum((2, 3)), **few | settings)[0]
 
     assert torch.equal(output(), output())

@@ -11,6 +11,7 @@ from helpers import call, learn, stored, training_state
 
 import rlloop
 from rlloop import train
+from rlloop.data.sampler import Uniform
 from rlloop.run import checkpoint, logs
 
 
@@ -98,3 +99,9 @@ def test_it_keeps_the_inputs_weights_and_the_actors_temperature(old):
     inputs = begin("old", "new", "steps=10")._parts.model.inputs
     assert (inputs.std * inputs.inverse).tolist() == pytest.approx([0.1, 1], abs=0.03)
     assert logs.read(Path("new"))[-1]["value/temperature"] < 1e-3
+
+
+def test_a_runs_own_rows_are_drawn_three_times_in_four():
+    buffer = rlloop.ReplayBuffer(1000, 1, 1)
+    buffer.add(np.arange(910), np.zeros(910), np.zeros(910), np.arange(910), False)
+    assert (next(Uniform(buffer).favouring(10).pieces(2000)).states >= 900).float().mean() == 0.75
