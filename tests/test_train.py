@@ -87,7 +87,7 @@ def test_no_cuda_is_one_line():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "minari", None)
-    assert "pip install '.[datasets]'" in refusal("dataset=some/data-v0")
+    assert '-m pip install "rlloop[datasets]"' in refusal("dataset=some/data-v0")
 
 
 def test_a_fault_in_the_users_code_keeps_its_traceback():

@@ -23,7 +23,7 @@ from rlloop.config.overrides import added, key_of, prepare
 from rlloop.config.schema import PlannerConfig
 from rlloop.planners._names import NAMES
 from rlloop.run.folder import saved_config
-from rlloop.support.errors import UserError
+from rlloop.support.errors import UserError, missing
 from rlloop.support.imports import locate
 from rlloop.support.keys import dotted
 from rlloop.support.parsing import unknown_key
@@ -136,7 +136,7 @@ def _explain(error: Exception) -> UserError:
         name = error.missing_cfg_file or ""
         for launcher, extra in (("joblib", "joblib"), ("submitit", "slurm")):
             if launcher in name:
-                return UserError(f"{name} is not installed: run `pip install '.[{extra}]'` in the rlloop checkout")
+                return UserError(missing(name, extra))
         group, _, option = name.rpartition("/")
         advice = ", or env=gym env.id=... for any Gymnasium env" if group == "env" else ""
         if error.options:

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from rlloop.support.errors import UserError
+from rlloop.support.errors import UserError, missing
 
 
 def locate(path: str, key: str) -> Callable[..., Any]:
@@ -30,8 +30,9 @@ def import_module(module: str, key: str) -> None:
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise
-        remedy = "install rlloop's dmc extra" if module == "shimmy" else "install it, or run from its folder"
-        raise UserError(f"{key}: there is no module {module}; {remedy}") from error
+        if module == "shimmy":
+            raise UserError(f"{key}: {missing(module, 'dmc')}") from error
+        raise UserError(f"{key}: there is no module {module}; install it, or run from its folder") from error
 
 
 def path_of(thing: Any, key: str) -> str:
