@@ -230,11 +230,17 @@ class Planner(Protocol):
         """Search from plan[B,...] and proposals[B,K,H,A]; give action[B,A], the next plan and stats[B]."""
 
 
+Searched = tuple[Tensor, Tensor, dict[str, Tensor], Tensor, Tensor]
+
+
 class WholeSearch(Protocol):
     def __call__(
-        self, z: Tensor, plan: Tensor, rng: Generator, optimism: float, seconds: float
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor], Tensor]:
-        """A planner and its objective in one, within `seconds`: what a planner gives, and its best plan[B,1,H,A]."""
+        self, z: Tensor, context: Context, plan: Tensor, rng: Generator, optimism: float, seconds: float
+    ) -> Searched:
+        """A planner and its objective in one, within `seconds`.
+
+        -> the action[B,A], the next plan and the stats; and as the planner sees them, the best plan and the action.
+        """
 
 
 class Backend(Protocol):
@@ -265,6 +271,10 @@ class Backend(Protocol):
 
     def steps(self, *losses: Loss) -> Callable[..., Tensor] | None:
         """A learner's inner loop, of many gradient steps on exactly these losses."""
+        return None
+
+    def observer(self, model: Any, actions: Any) -> Callable[..., Tensor] | None:
+        """A step of a plant's observer."""
         return None
 
     def solver(self) -> Callable[..., Tensor] | None:

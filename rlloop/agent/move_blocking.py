@@ -1,5 +1,7 @@
 """Move blocking (Cagienard et al., 2007): plans that move at a few steps, and hold still between them."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -29,9 +31,12 @@ class MoveBlocking:
         # Holding still is always a candidate, so that noise does not make the actuator chatter.
         self.proposals = self.table.new_zeros(1, self.columns)
         self.proposals[0, -1] = -1.0 if solver else 0.0
+        self.kernel: Callable[[Tensor, Context], Tensor] | None = None  # of `reference`
 
     def reference(self, z: Tensor, context: Context) -> Tensor:
         """[B,2,H,A]: the normalised plan with the last column at -1, and what is added to that at 0."""
+        if self.kernel:
+            return self.kernel(z, context)
         assert context.previous is not None
         start = self._actions.encode(context.previous).nan_to_num(0.0).clamp(-1, 1)
         if self.solver is None:

@@ -64,10 +64,12 @@ class Search:
         alone = not self.horizon or (blocked is not None and self.optional and bool(self.masked))
         if alone and value is not None:
             return value.choose(z, rng, optimism, blocked), plan, {}
+        context = self._ramped(z, context)
         if self.kernel and blocked is None and (len(z) == 1 or torch.get_num_threads() == 1):  # it has one thread
-            action, plan, stats, best = self.kernel(z, plan, rng, optimism, monitor.left if monitor else math.inf)
+            left = monitor.left if monitor else math.inf
+            action, plan, stats, best, chosen = self.kernel(z, context, plan, rng, optimism, left)
             if monitor:
-                monitor.best, monitor.chosen = best, action
+                monitor.best, monitor.chosen = best, chosen
         else:
             action, plan, stats = self._search(z, context, plan, rng, optimism, monitor)
         return value.act(z) + action if value is not None and self.offsets else action, plan, stats
@@ -91,7 +93,6 @@ class Search:
     def _search(
         self, z: Tensor, context: Context, plan: Tensor, rng: Generator, optimism: float, monitor: SearchMonitor | None
     ) -> Found:
-        context = self._ramped(z, context)
         value, reference = self.value, self.reference(z, context)
         known: Tensor | None = z.new_zeros(len(z), 1, self.horizon, self._columns)
         if self.knots:  # there is no warm start, since the last plan's knots have passed

@@ -3,29 +3,33 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rlloop.agent.actor_critic import ActorCritic
 from rlloop.agent.imagination import Imagination
-from rlloop.agent.linear_mpc import RELAXATION
+from rlloop.agent.linear_mpc import LinearMPC
+from rlloop.agent.move_blocking import MoveBlocking
 from rlloop.agent.objective import ExpectedReturn
 from rlloop.agent.search import Search
+from rlloop.agent.violations import Violations
+from rlloop.backends import fused_plant
 from rlloop.backends.fused_mlp import FusedMLP, FusedOptimiser
 from rlloop.backends.fused_rollout import FusedARXRollout, FusedRollout
 from rlloop.backends.fused_search import FusedCEM
-from rlloop.backends.kernels.admm import admm
 from rlloop.backends.supported import VALUES, is_built_in
 from rlloop.backends.taped_mlp import TapedMLP, TapedOptimiser
 from rlloop.envs.actions import Actions
 from rlloop.models.ensemble import Ensemble
+from rlloop.models.gate import Gate
 from rlloop.models.mlp import MLP
+from rlloop.models.observer import Observer
 from rlloop.planners import CEM
 from rlloop.problem.problem import Problem
 from rlloop.protocols import Backend, Loss, Model, Optimiser, Rollout, WholeSearch
 from rlloop.training.losses import actor_loss, choice_loss, critic_loss, dynamics_loss, squared_loss
 
-_SEARCH = (CEM, Imagination, ExpectedReturn, Problem, FusedRollout)
+_SEARCH = (CEM, Imagination, ExpectedReturn, Problem)
+_PLANT = (FusedARXRollout, MoveBlocking, Violations, type(None))
 _STEPS: dict[tuple, str] = {
     (dynamics_loss,): "dynamics_steps",
     (critic_loss, actor_loss, choice_loss, squared_loss): "value_steps",
@@ -58,13 +62,28 @@ class Fused(Backend):
         return FusedARXRollout(model, actions, whole=False) if model.arx else None
 
     def search(self, search: Search) -> WholeSearch | None:
-        """CEM on the learned reward alone."""
-        imagination, problem = search.imagination, search.imagination.problem
-        parts = (search.planner, imagination, search.objective, problem, imagination.rollout)
-        plain = not (problem.terms or problem.termination or search.knots) and problem.learned_reward
-        if tuple(map(type, parts)) != _SEARCH or not (plain and search.horizon and self._in_kernels):
+        """CEM on the learned reward alone, or on blocked moves with a plant's built-in terms and no value."""
+        imagination, problem, knots = search.imagination, search.imagination.problem, search.knots
+        parts, violations = (search.planner, imagination, search.objective, problem), search.objective.violations
+        if tuple(map(type, parts)) != _SEARCH or not (search.horizon and self._in_kernels):
             return None
-        return FusedCEM(search.planner, imagination, search.value, search.horizon, search.proposals, search.offsets)  # type: ignore[arg-type]
+        if knots is None:
+            plain = not (problem.terms or problem.termination) and problem.learned_reward
+            return FusedCEM(search) if plain and type(imagination.rollout) is FusedRollout else None
+        if tuple(map(type, (imagination.output_rollout, knots, violations, search.value))) != _PLANT:
+            return None
+        if violations is None or not fused_plant.is_listed(problem):
+            return None
+        kernel = fused_plant.FusedBlockedCEM(search, knots, violations)
+        if type(knots.solver) is LinearMPC and not knots.nonlinear:
+            knots.kernel = kernel.linear_plans
+        return kernel
+
+    def observer(self, model: Ensemble, actions: Actions) -> Callable[..., Tensor] | None:
+        observer = model.observer
+        if type(observer) is not Observer or type(observer.gate) not in (Gate, type(None)):
+            return None
+        return fused_plant.FusedObserver(observer, FusedARXRollout(model, actions))
 
     def steps(self, *losses: Loss) -> Callable[..., Tensor] | None:
         if not self._in_kernels or losses not in _STEPS:
@@ -74,8 +93,4 @@ class Fused(Backend):
         return getattr(fused_steps, _STEPS[losses])
 
     def solver(self) -> Callable[..., Tensor]:
-        return _solve
-
-
-def _solve(*arguments: Any) -> Tensor:
-    return torch.from_numpy(admm(*(x.contiguous().numpy() for x in arguments[:-1]), arguments[-1], RELAXATION))
+        return fused_plant.iterate

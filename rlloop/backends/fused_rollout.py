@@ -67,16 +67,16 @@ class FusedRollout:
         ).numpy()
         arguments = (
             self.actor if follow_actor else self._no_actor,
-            _array(z),
-            _array(actions),
-            _NO_NOISE if noise is None else _array(noise),
+            array(z),
+            array(actions),
+            _NO_NOISE if noise is None else array(noise),
             out,
         )
         if first_only:
             unroll(self.model, *arguments, 0, self._members)
             out = out[:1]
         else:
-            self._run(_NO_PREVIEW if preview is None else _array(preview), *arguments)
+            self._run(_NO_PREVIEW if preview is None else array(preview), *arguments)
         view = out[..., :rows].reshape(*out.shape[:3], batch, particles, count).transpose(1, 0, 3, 4, 5, 2)
         steps = view[:-1]
         columns = (view[..., :n_state], steps[..., n_state:-3], steps[..., -3], steps[..., -2], steps[..., -1])
@@ -128,19 +128,15 @@ class FusedARXRollout(FusedRollout):
             x.float().numpy() for x in ((arx.hidden, arx.readout, arx.units) if isinstance(arx, NARX) else none)
         )
 
+    def plant(self, noisy: bool = False) -> tuple:
+        """The model, as the kernels take it."""
+        return self.model, self._arx, self._narx, self._consulted() or noisy, self._members
+
     def _distinct(self, noise: Tensor | None) -> int:
         return self._members if self._consulted() or noise is not None else 1
 
     def _run(self, preview: np.ndarray, *arguments: Any) -> None:
-        unroll_arx(
-            self.model,
-            self._arx,
-            self._narx,
-            preview,
-            *arguments,
-            self._consulted() or len(arguments[3]) > 0,
-            self._members,
-        )
+        unroll_arx(self.plant(len(arguments[3]) > 0), preview, *arguments, True)
 
 
 def _grid(actions: Actions) -> np.ndarray:
@@ -149,5 +145,5 @@ def _grid(actions: Actions) -> np.ndarray:
     return np.array([actions.centre.numpy(), actions.half.numpy(), [actions.whole] * actions.size], np.float32)
 
 
-def _array(tensor: Tensor) -> np.ndarray:
+def array(tensor: Tensor) -> np.ndarray:
     return np.ascontiguousarray(tensor.numpy(), np.float32)

@@ -90,6 +90,7 @@ def build(
         if learned.observer:
             learned.observer.speed = config.model.observer_speed
             learned.observer.gate = make_gate(config, observation_space, signals, ranges, learned.observer.arx)
+            learned.observer.kernel = backend.observer(learned, actions)
         if config.value.learned:
             settings = (config.value.hidden, rng, backend.network, config.value.pessimism, config.value.layer_norm)
             value = (DiscreteActorCritic if actions.groups else ActorCritic)(learned, actions, *settings)

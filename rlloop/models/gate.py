@@ -1,17 +1,16 @@
 """A validation gate on a plant's innovations (Bar-Shalom and Fortmann, 1988), with a test for a frozen sensor.
 
 A reading far from the model's prediction is missing, and the prediction stands in for it. If the next few agree with
-it, it was a real upset. deploy/runtime/controller.c has the same steps.
+it, it was a real upset. deploy/runtime/controller.c and backends/kernels/observer.py have the same steps.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlloop.models.ranges import LARGEST, Array, Ranges, in_range
-from rlloop.support.machine import readable
 
 SIGMAS = 8.0  # the gate's half-width, in prediction errors
 AHEAD = 8  # missing readings over which it widens
@@ -20,7 +19,6 @@ RATE = 0.1  # of the running means
 LIVE = 0.6  # a sensor that changes at more than this share of its samples is not expected to stand still
 FROZEN = 3.0  # gates by which such a sensor must have fallen behind the model
 FLOOR = 0.02  # the narrowest half-width, as a share of the data's range
-_FEW = 64  # readings, up to which a loop over floats beats the calls of torch
 _YOUNG = 50  # rows, from which on a model's errors begin to mean something
 
 
@@ -46,8 +44,8 @@ class Gate:
         self.intervals = torch.ones_like(ranges.table[0]) if intervals is None else intervals
         self.ranges, self._judged, self.max_missing = ranges, judged, max_missing
         self.size = len(Memory._fields) * len(judged)
-        self._narrowest: list[float] = np.where(judged, 0.2 * ranges.width, np.inf).clip(max=LARGEST).tolist()
-        self.widths = ranges.table.new_tensor([self._narrowest] * AHEAD)  # by the count of missing readings
+        narrowest = np.where(judged, 0.2 * ranges.width, np.inf).clip(max=LARGEST).tolist()
+        self.widths = ranges.table.new_tensor([narrowest] * AHEAD)  # by the count of missing readings
         # Lows and highs: of the data; of what is near it; and of where an upset can lead.
         self.bounds = ranges.table.new_tensor([[-LARGEST], [LARGEST]]).repeat(3, 1, len(judged))
         self.spans = ranges.table.new_zeros(len(judged))
@@ -63,7 +61,6 @@ class Gate:
         alive = np.where(low > 0, 0.2 * low, -np.inf), np.where(high < 0, 0.2 * high, np.inf)
         for tensor, array in ((self.widths, widths), (self.bounds, [seen, (low, high), alive]), (self.spans, span)):
             tensor.copy_(torch.tensor(np.array(array).clip(-LARGEST, LARGEST)))
-        self._narrowest = self.widths[0].tolist()
 
     def missed(self, carry: Array) -> Array:
         """carry[B,C], which ends in the memory -> [B,O]"""
@@ -90,9 +87,6 @@ class Gate:
 
         `reading` is `raw` in the same turn as `expected`, where that wraps. `last` is the last estimate.
         """
-        few = readable(raw) and raw.shape[0] == 1 and raw.shape[1] <= _FEW
-        if few and (ordinary := self._ordinary(memory, raw, reading, expected)) is not None:
-            return reading, None, ordinary
         old = Memory(*memory.view(len(raw), len(Memory._fields), -1).unbind(1))
         waited = (old.missed + (1 + 1e-5) / self.intervals).clamp_max(self.max_missing + AHEAD)
         waiting, idle = torch.cat(old._replace(missed=waited), 1), raw.isnan() & (self.intervals > 1)
@@ -122,21 +116,9 @@ class Gate:
             waiting.where(idle.repeat(1, len(kept)), torch.cat(kept, 1)),
         )
 
-    def _ordinary(self, *tensors: Tensor) -> Tensor | None:
-        """One env's next memory, if no reading is in any doubt. That is nearly always, and floats are quick to tell."""
-        (memory,), (raws,), (readings,), (expected,) = (x.tolist() for x in tensors)
-        columns = []
-        for i, (low, high, _) in enumerate(self.ranges.array.T.tolist()):
-            old, innovation = Memory(*memory[i :: len(raws)]), readings[i] - expected[i]
-            running = _running(old, innovation, raws[i] == old.raw)
-            if old.missed or not (low <= raws[i] <= high and abs(innovation) + abs(running[-1]) < self._narrowest[i]):
-                return None
-            columns.append((raws[i], 0, 0, innovation, *running))
-        return tensors[0].new_tensor([[x for row in zip(*columns, strict=True) for x in row]])
 
-
-def _running(old: Memory, innovation: Any, repeated: Any) -> tuple[Any, Any, Any, Any]:
-    """The next scale, repeats, live and drift, of tensors or of floats."""
+def _running(old: Memory, innovation: Tensor, repeated: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The next scale, repeats, live and drift."""
     changed = old.live * (1 - RATE) ** (old.repeats + 1) + RATE
     scale, live = old.scale + RATE * (abs(innovation) - old.scale), changed + (old.live - changed) * repeated
     return scale, (old.repeats + 1) * repeated, live, (old.drift + innovation) * repeated

@@ -30,6 +30,7 @@ class Observer:
         self.stack, self.arx, self._actions, self._predict = stack, arx, actions, predict
         self.gate: Gate | None = None
         self.errors = errors
+        self.kernel: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None  # of `_corrected`
         self.speed = 1.0  # scales the disturbance's gain; above 1, the readings are also filtered that much less
         self.gain = (
             arx.gain if isinstance(arx, NARX) else pad(GAIN * stack.moving.diag(), (stack.size - stack.observed, 0))
@@ -45,12 +46,13 @@ class Observer:
         return self.stack.size + (self.gate.size if self.gate else 0)
 
     def observe(self, carry: Tensor, obs: Tensor, previous_action: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
-        z, memory = self._corrected(carry[:, : self.stack.size], carry[:, self.stack.size :], obs, previous_action)
+        size, taken = self.stack.size, self._actions.encode(previous_action.nan_to_num())
+        carry = self.kernel(carry, obs, taken, self.speed) if self.kernel else self._corrected(carry, obs, taken)
         if not readable(first) or first.any():
-            estimate, fresh = self.gate.start(obs) if self.gate else (obs, memory)
+            estimate, fresh = self.gate.start(obs) if self.gate else (obs, carry[:, size:])
             rested = self._at_rest(self.stack.nearest(estimate, self.stack.middle), previous_action)
-            z, memory = rested.where(first[:, None], z), fresh.where(first[:, None], memory)
-        return torch.cat([z, memory], 1), z
+            carry = torch.cat([rested, fresh], 1).where(first[:, None], carry)
+        return carry, carry[:, :size]
 
     def from_past(self, obs: Tensor, past: Tensor | None) -> Tensor:
         if past is not None and past.shape[1] >= self.stack.history:
@@ -75,10 +77,10 @@ class Observer:
                 z = z + (estimate - seen) @ gain
         return z
 
-    def _corrected(self, z: Tensor, memory: Tensor, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        """Predicts a step, and takes in the reading."""
-        stack = self.stack
-        expected = self._predict(z, self._actions.encode(action.nan_to_num()))
+    def _corrected(self, carry: Tensor, obs: Tensor, normalised: Tensor) -> Tensor:
+        """Predicts a step under the action[B,A], and takes in the reading. Gives the next carry."""
+        stack, z, memory = self.stack, carry[:, : self.stack.size], carry[:, self.stack.size :]
+        expected = self._predict(z, normalised)
         seen, readings, actions, disturbance = expected.split(stack.layout.sizes, -1)
         estimate = stack.nearest(obs, seen)
         if self.gate:
@@ -100,7 +102,7 @@ class Observer:
             # As far as it believes the readings, it integrates as an ARX model's filter does.
             change = share * change + innovation * (1 - share) * GAIN * max(self.speed, 1)
         disturbance = disturbance + torch.cat([innovation @ noise, change], 1)
-        return torch.cat([readings, actions, disturbance], 1), memory
+        return torch.cat([readings, actions, disturbance, memory], 1)
 
     def _filtering(self, memory: Tensor) -> Tensor | float:
         """[B,O]: 1, or less where recent innovations are larger than noise explains, as at a start or in an upset.

@@ -4,58 +4,70 @@ import numpy as np
 
 from rlloop.backends.kernels.caching import kernel
 from rlloop.backends.kernels.rollout import Array, draw, forward, place, snap, take_actions
-from rlloop.backends.kernels.simd import BLOCK, TILE, clamp, exp, fma, gated, if_greater, load, scratch, splat, store
+from rlloop.backends.kernels.simd import (
+    BLOCK,
+    TILE,
+    clamp,
+    exp,
+    fma,
+    gated,
+    if_greater,
+    load,
+    product_block,
+    scratch,
+    splat,
+    store,
+)
+
+
+@kernel(nogil=True, error_model="numpy")
+def _compacted(coefficients: Array, narx: tuple, moving: Array) -> tuple[Array, Array, Array]:
+    """The regressors in use, the outputs that move, and their weights[used,outputs+units]. A dead time leaves few."""
+    outputs, units = np.flatnonzero(moving), np.count_nonzero(narx[2][1])
+    used, count = np.empty(len(coefficients), np.int64), 0
+    weights = np.empty((len(coefficients), len(outputs) + units), np.float32)
+    for i in range(len(coefficients)):
+        for k in range(len(outputs) + units):
+            weights[count, k] = coefficients[i, outputs[k]] if k < len(outputs) else narx[0][i, k - len(outputs)]
+        used[count] = i
+        count += weights[count].any()
+    return used[:count], outputs, weights
 
 
 @kernel(nogil=True, error_model="numpy")
 def _nominal(
-    state: Array,
-    centre: Array,
-    coefficients: Array,
-    narx: tuple,
-    used: Array,
-    history: int,
-    change: Array,
-    inner: Array,
+    state: Array, centre: Array, compact: tuple, narx: tuple, history: int, change: Array, work: Array
 ) -> None:
     """Adds to `change`. An ARX model has no hidden units."""
-    (hidden, readout, units), observed = narx, coefficients.shape[1]
-    count = np.count_nonzero(units[1])
-    for u in range(count):
-        store(inner, u * TILE, splat(units[0, u]))
-    for i in used:
-        earlier = len(readout) > 0 and observed <= i < observed * history
-        seen = load(state, i * TILE) - (load(state, i % observed * TILE) if earlier else splat(centre[i]))
-        for o in range(observed):
-            store(change, o * TILE, fma(seen, splat(coefficients[i, o]), load(change, o * TILE)))
-        for u in range(count):
-            store(inner, u * TILE, fma(seen, splat(hidden[i, u]), load(inner, u * TILE)))
-    for u in range(count):
-        for lane in range(TILE):  # the exact tanh, since a polynomial is found as the small rest of it
-            x = min(max(inner[u * TILE + lane], units[2, u]), units[3, u])
-            inner[u * TILE + lane] = np.tanh(x) - units[1, u] * x
-        for o in range(observed):
-            store(change, o * TILE, fma(load(inner, u * TILE), splat(readout[u, o]), load(change, o * TILE)))
+    (used, outputs, weights), (_, readout, units), observed = compact, narx, len(change) // TILE
+    width, lagged = weights.shape[1], observed * history * (len(readout) > 0)
+    for k, i in enumerate(used):
+        anchor = load(state, i % observed * TILE) if observed <= i < lagged else splat(centre[i])
+        store(work, (width + BLOCK + k) * TILE, load(state, i * TILE) - anchor)
+    for k in range(0, width, BLOCK):
+        block = product_block(weights, k, (1, width), width - 1 - k, work, (width + BLOCK) * TILE, len(used))
+        for j in range(BLOCK):
+            store(work, (k + j) * TILE, block[j])
+    for k, o in enumerate(outputs):
+        store(change, o * TILE, load(change, o * TILE) + load(work, k * TILE))
+    for u in range(width - len(outputs)):
+        at = (len(outputs) + u) * TILE
+        for lane in range(at, at + TILE):  # the exact tanh, since a polynomial is found as the small rest of it
+            x = min(max(work[lane] + units[0, u], units[2, u]), units[3, u])
+            work[lane] = np.tanh(x) - units[1, u] * x
+        for o in outputs:
+            store(change, o * TILE, fma(load(work, at), splat(readout[u, o]), load(change, o * TILE)))
 
 
 @kernel(nogil=True, error_model="numpy")
 def unroll_arx(
-    model: tuple,
-    arx: tuple,
-    narx: tuple,
-    preview: Array,
-    actor: tuple,
-    z: Array,
-    actions: Array,
-    noise: Array,
-    out: Array,
-    learned: bool,
-    members: int,
+    plant: tuple, preview: Array, actor: tuple, z: Array, actions: Array, noise: Array, out: Array, snaps: bool
 ) -> None:
     """As `unroll`. Unless `learned`, the network is left out and `out` has one member. preview[B,H,O] may be empty.
 
     views[V,Z] weighs each column of a state into its span, spans[Z], for the dynamics and then for the rewards.
     """
+    model, arx, narx, learned, members = plant
     params, sizes, inputs, targets, can_end, groups, grid, log_std_low, log_std_span = model
     centre, coefficients, drift, trust, moving, kept, spans, views, edge, history = arx
     _, _, horizon, n_action = actions.shape
@@ -65,8 +77,8 @@ def unroll_arx(
     state, x, seen, change = scratch(n_state + n_action), scratch(n_state), scratch(sizes[0]), scratch(observed)
     y, work, draws = scratch(width), scratch(2 * width), scratch(1)
     written = features - n_action - 3  # columns of each state
-    lanes, inner = np.empty((3, TILE), np.uint64), scratch(len(narx[1]) + 1)
-    used = np.flatnonzero(np.abs(coefficients).sum(1) + np.abs(narx[0]).sum(1))  # a dead time leaves most unused
+    lanes, compact = np.empty((3, TILE), np.uint64), _compacted(coefficients, narx, moving)
+    inner = scratch(len(compact[0]) + compact[2].shape[1] + BLOCK)
 
     for job in range(distinct * (stride // TILE)):
         member, first = job // (stride // TILE), job % (stride // TILE) * TILE
@@ -79,13 +91,14 @@ def unroll_arx(
                 normalised = clamp((load(state, i * TILE) - splat(inputs[0, i])) * splat(inputs[2, i]), edge)
                 store(x, i * TILE, normalised if i < measured else splat(0.0))
             take_actions(state, n_state, lanes, actions, h, actor, x, work, y)
-            snap(state, n_state, n_action, groups, grid)
+            if snaps:
+                snap(state, n_state, n_action, groups, grid)
             for i in range(n_action):
                 store(out, at + (written + i) * stride, load(state, (n_state + i) * TILE))
 
             for o in range(observed):
                 store(change, o * TILE, load(state, (n_state - observed + o) * TILE) + splat(drift[o]))
-            _nominal(state, centre, coefficients, narx, used, history, change, inner)
+            _nominal(state, centre, compact, narx, history, change, inner)
             for view in range(len(views) * learned):
                 seen[: summed * TILE] = 0
                 seen[summed * TILE :] = state[n_state * TILE :]

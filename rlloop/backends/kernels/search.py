@@ -74,11 +74,11 @@ def _add_gaps(out: Array, h: int, inverse: Array, size: int, gaps: Array, mean: 
 
 
 @njit(forceinline=True)
-def _returns(out: Array, model: tuple, goal: tuple, optimism: float) -> tuple[Array, Array]:
+def returns(out: Array, model: tuple, goal: tuple, optimism: float) -> tuple[Array, Array]:
     """out[E,H+1,Z+A+3,M] -> each particle's discounted rewards, and the discount of its value, both [E,M]."""
     discount, terminal_reward, forfeit, reward_scale = goal
     members, steps, features, stride = out.shape
-    targets, size = model[3], model[2].shape[1]
+    targets, size = model[3], model[3].shape[1] - 2
     usual, spread = targets[0, size], targets[1, size]
     penalty, lost = usual - np.float32(3) * spread - np.float32(0.1) * abs(usual), forfeit * min(usual, ZERO)
     totals, weights = np.zeros((members, stride), np.float32), np.ones((members, stride), np.float32)
@@ -104,7 +104,7 @@ def _returns(out: Array, model: tuple, goal: tuple, optimism: float) -> tuple[Ar
 
 
 @njit(forceinline=True)
-def _refit(candidates: Array, scores: Array, planner: tuple, mean: Array, std: Array, champion: Array) -> float:
+def refit(candidates: Array, scores: Array, planner: tuple, mean: Array, std: Array, champion: Array) -> float:
     """normalised[N,D] -> the best score. Moves mean[D] and std[D], and sets champion[D]."""
     weights, momentum, min_std = planner[0], planner[2], planner[3]
     order, left, count = np.empty(len(weights), np.int64), scores.copy(), 0
@@ -125,6 +125,22 @@ def _refit(candidates: Array, scores: Array, planner: tuple, mean: Array, std: A
     return scores[order[0]]
 
 
+@njit(forceinline=True)
+def draw_candidates(
+    iteration: int, draws: Array, scales: Array, mean: Array, std: Array, champion: Array, known: Array, into: Array
+) -> None:
+    """Fills into[B,N,D] with the mean, the champion and known[B,K,D], and then with random ones."""
+    (batch, count, length), own = into.shape, 2 if iteration else 1
+    kept = min(own + known.shape[1], (count + 1) // 2)
+    for b in range(batch):
+        for n in range(count):
+            candidate, drawn = into[b, n], draws[b, iteration * count + n]
+            given = mean[b] if n == 0 or n >= kept else champion[b] if n < own else known[b, n - own]
+            for d in range(length):
+                step = ZERO if n < kept else drawn[d] * (std[b, d] if iteration else scales[n])
+                candidate[d] = min(max(given[d] + step, -ONE), ONE)
+
+
 @kernel(**OPTIONS)
 def cem(
     model: tuple,
@@ -138,8 +154,8 @@ def cem(
 ) -> tuple[Array, Array, Array, Array]:
     """-> the last mean[B,D], the best candidate[B,D], its score[B] and the mean deviation[B], where D is H*A.
 
-    `start` is z[B,Z], plan[B,D] and known[B,K,D]. `chance` is the candidates' draws[B,I*N,D], what breaks their ties
-    [I,B,N,D], and the model's noise[I,H,E,B,P,Z]; the last two may be empty. `value` has no params if there is none.
+    `start` is z[B,Z], plan[B,D] and known[B,K,D]. `randomness` is the candidates' draws[B,I*N,D], what breaks their
+    ties[I,B,N,D], and the model's noise[I,H,E,B,P,Z]; the last two may be empty. With no value, `value` has no params.
     """
     (z, plan, known), (draws, ties, noise) = start, randomness
     scales, members, horizon, offsets, tie = planner[1], planner[4], planner[5], planner[6], planner[7]
@@ -152,18 +168,10 @@ def cem(
     offset_cost = value[3][1] * (value[5][1] + tie / np.float32(length))
 
     for iteration in range(draws.shape[1] // count):
-        own = 2 if iteration else 1
-        kept = min(own + known.shape[1], (count + 1) // 2)
-        for b in range(batch):
-            for n in range(count):
-                candidate, drawn = candidates[b, n], draws[b, iteration * count + n]
-                given = mean[b] if n == 0 or n >= kept else champion[b] if n < own else known[b, n - own]
-                for d in range(length):
-                    step = ZERO if n < kept else drawn[d] * (std[b, d] if iteration else scales[n])
-                    candidate[d] = min(max(given[d] + step, -ONE), ONE)
+        draw_candidates(iteration, draws, scales, mean, std, champion, known, candidates)
         tried = (candidates + ties[iteration] if len(ties) else candidates).reshape(batch, count, horizon, n_action)
         unroll(model, followed, z, tried, noise[iteration], out, 0, 1)
-        totals, weights = _returns(out, model, goal, optimism)
+        totals, weights = returns(out, model, goal, optimism)
         if valued:
             values = _values(value, actor, model, out[:, horizon], not offsets)
             for i in range(members * stride):
@@ -179,5 +187,5 @@ def cem(
                     apart += (candidates[b, n, d] - known[b, 0, d]) ** 2
                 total = total / np.float32(members * particles) - offset_cost * apart
                 scores[n] = total if np.isfinite(total) else -np.inf
-            top[b] = _refit(candidates[b], scores, planner, mean[b], std[b], champion[b])
+            top[b] = refit(candidates[b], scores, planner, mean[b], std[b], champion[b])
     return mean, champion, top, std.sum(1) / np.float32(length)
