@@ -180,7 +180,7 @@ class Controller:
             Reader(parts),
             Explainer(self._learns),
         )
-        self._seen = None
+        self._seen, self._model_only = None, parts.config.model_only
 
     @property
     def _last_reading(self) -> np.ndarray | None:
@@ -238,7 +238,7 @@ class Controller:
 
     def _need_model(self, stepping: bool = False) -> None:
         """An agent that learns may take steps before it has one."""
-        if self._parts.config.model_only:
+        if self._model_only:
             raise UserError(
                 "this run is a model only: to act, it needs reward=, or a reward, set-points or prices in signals.*"
             )

@@ -172,6 +172,9 @@ class Sampler(Protocol):
     def replay(self, count: int, length: int, rng: Generator) -> Steps:
         """Windows for the critics, in random order. A dataset keeps a share of them, however small it is."""
 
+    def every(self) -> Tensor:
+        """The number of each row that is stored, rising, whether it can be drawn or not."""
+
     def rows(self, rows: Tensor) -> Steps: ...
 
     def later(self, rows: Tensor, rng: Generator) -> Tensor:

@@ -10,7 +10,7 @@ from rlloop.agent import beam_search
 from rlloop.agent.linear_mpc import RELAXATION, LinearMPC
 from rlloop.agent.move_blocking import MoveBlocking
 from rlloop.agent.search import Search
-from rlloop.agent.violations import PRIORITY, Violations
+from rlloop.agent.violations import INNOVATION, PRIORITY, Violations
 from rlloop.backends.fused_rollout import FusedARXRollout, array
 from rlloop.backends.fused_search import FusedSearch
 from rlloop.backends.kernels.linear_mpc import Beam, Solver, admm, linear_plans
@@ -19,6 +19,7 @@ from rlloop.backends.kernels.plant_search import blocked_cem
 from rlloop.backends.kernels.terms import Known, Terms
 from rlloop.envs.actions import BoxActions
 from rlloop.models import gate
+from rlloop.models.ensemble import Ensemble
 from rlloop.models.observer import GAIN, UNUSUAL, Observer
 from rlloop.models.ranges import LARGEST
 from rlloop.problem.constraints import Bounds, Levels, RateLimit
@@ -70,13 +71,13 @@ class FusedBlockedCEM(FusedSearch):
 
     def __init__(self, search: Search, knots: MoveBlocking, violations: Violations) -> None:
         super().__init__(search, search.horizon)
-        rollout = search.imagination.output_rollout
-        assert isinstance(rollout, FusedARXRollout)
+        rollout, model = search.imagination.output_rollout, search.imagination.model
+        assert isinstance(rollout, FusedARXRollout) and isinstance(model, Ensemble)
         self._rollout, self._knots, self._violations, self._terms = rollout, knots, violations, _terms_of(violations)
         plan, self._proposals = self._planner.init(1), array(knots.proposals)[None]
         self._settings = (*self._refitting(plan, plan), array(knots.table.T))
         self._matrix: Tensor | None = None  # the solver's, when its tables were last read
-        self._noted: tuple[Context | None, Known | None] = (None, None)
+        self._errors, self._least = (model.errors.numpy(), model.inputs.count[:1].numpy()), (b"", _NONE[3])
 
     def __call__(
         self, z: Tensor, context: Context, plan: Tensor, rng: Generator, optimism: float, seconds: float
@@ -102,16 +103,20 @@ class FusedBlockedCEM(FusedSearch):
         return torch.from_numpy(linear_plans(*given))
 
     def _known(self, context: Context) -> Known:
-        """The solver and the search ask for the same."""
-        noted, known = self._noted
-        if noted is not context or known is None:
-            margins = self._violations.margins(self._horizon, context) if self._terms.ranks else None
-            parts = zip(
-                (context.previous, context.ages, context.preview, context.ramp, margins), (2, 2, 3, 4, 3), strict=True
-            )
-            known = Known(*(_NONE[axes] if x is None else array(x) for x, axes in parts))
-            self._noted = context, known
-        return known
+        parts = zip((context.previous, context.ages, context.preview, context.ramp), (2, 2, 3, 4), strict=True)
+        return Known._make([*(_NONE[axes] if x is None else array(x) for x, axes in parts), self._margins(context)])
+
+    def _margins(self, context: Context) -> np.ndarray:
+        """As `Violations.margins`. The part that follows from the model is kept until that changes."""
+        if not self._terms.ranks:
+            return _NONE[3]
+        if (errors := b"".join(x.tobytes() for x in self._errors)) != self._least[0]:
+            self._least = errors, array(self._violations.margins(self._horizon, Context()))
+        if context.innovations is None:
+            return self._least[1]
+        return np.maximum(
+            self._least[1], np.float32(self._violations.deviations * INNOVATION) * array(context.innovations)
+        )
 
 
 def _terms_of(violations: Violations) -> Terms:

@@ -78,6 +78,9 @@ class Uniform:
             logged=((starts >= first) & (starts < first + left))[:, None, None], rows=starts[:, None, None]
         )
 
+    def every(self) -> Tensor:
+        return torch.arange(self._buffer.size, device=self._buffer.states.device)
+
     def rows(self, rows: Tensor) -> Steps:
         known = ~self._buffer._next_missing.index_select(0, rows)
         states, actions, rewards, next_states, dones = self._buffer._gather(rows)

@@ -24,6 +24,7 @@ _MARGIN = 0.1  # full trust must take this share off the linear model's error, a
 _CHANCE = 0.5  # and this much more, over the root of the count of separate forecasts
 _GROWTH = 1.1  # of the rows, between two fits of the physics
 _STEPS, _WILD = 200, 3.0  # of a drawn step response; its distance from the fitted one, over the median distance
+_FLOATS = 2**20  # of those responses at once
 _GUESSED = 0.01  # the weight of a row whose past is partly made up
 
 
@@ -84,17 +85,16 @@ class NominalLearner(DynamicsLearner):
     def score(self, source: Sampler) -> Metrics:
         """Also forecasts these rows, which sets `trust` and the errors that limits allow for."""
         model, stored = self._model, source.stretches(_STARTS, self._horizon)
-        real = self._experience.encoded(stored)
+        start = self._experience.encoded(stored.map(lambda column: column[:, :1])).states[:, 0]
+        real = stored._replace(past=None).map(lambda column: column.to(model.device))
         if stored.past is not None and (whole := stored.past[:, :1, -1, :1].isfinite()).any():
             real = real._replace(mask=real.mask & whole.to(model.device))  # a made-up past would count as model error
-        seen, start = model.output(real.next_states), real.states[:, 0]
-        seen = model.nearest(
-            seen, model.output(start)[:, None] + self._stack.change(real.states, real.next_states).cumsum(1)
-        )
+        path = model.output(start)[:, None] + self._stack.change(real.states, real.next_states).cumsum(1)
+        seen, normalised = model.nearest(real.next_states, path), self._experience.actions.encode(real.actions)
         forecasts = []
         for trust in _TRUSTS:
             model.trust.fill_(trust)
-            paths = self._imagination.unroll(start, real.actions[:, None], None)
+            paths = self._imagination.output_rollout(start, normalised[:, None], None, False, None)
             forecasts.append(model.output(paths.states[1:, :, :, 0, 0]).mean(1).transpose(0, 1))
         forecasts.append(model.output(start)[:, None].expand_as(seen))
         counted = real.mask & real.known
@@ -114,11 +114,12 @@ class NominalLearner(DynamicsLearner):
         """
         varied, layout = self._draw(2 * count + 1, rng), self._arx.layout
         vars(varied).update({name: x.cpu() for name, x in vars(varied).items() if isinstance(x, Tensor)})
-        drawn, fitted = (
-            step_responses(one.linear().cpu(), layout, layout.history + _STEPS) for one in (varied, self._arx)
+        steps, units = layout.history + _STEPS, self._model.output(self._model.inputs.inverse).cpu()
+        fitted = step_responses(self._arx.linear().cpu(), layout, steps)[:, None]
+        drawn = (
+            step_responses(some, layout, steps) for some in varied.linear().split(max(_FLOATS // fitted.numel(), 1))
         )
-        units = self._model.output(self._model.inputs.inverse).cpu()
-        apart = ((drawn - fitted[:, None]) * units).abs().nan_to_num(torch.inf).amax((0, 2, 3))
+        apart = torch.cat([((own - fitted) * units).abs().nan_to_num(torch.inf).amax((0, 2, 3)) for own in drawn])
         kept = (apart <= _WILD * apart.median()).nonzero()[:count, 0]
         vars(varied).update({name: x[kept] for name, x in vars(varied).items() if getattr(x, "ndim", 0) == 3})
         return varied

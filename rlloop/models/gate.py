@@ -68,8 +68,8 @@ class Gate:
 
     def innovations(self, carry: Tensor) -> Tensor:
         """-> the mean size of the recent ones, [B,O], or 0 for a column that is not judged."""
-        memory = Memory(*carry[:, -self.size :].unflatten(1, (len(Memory._fields), -1)).unbind(1))
-        return memory.scale * (self.widths[0] < LARGEST)
+        start = Memory._fields.index("scale") * len(self._judged) - self.size
+        return carry[:, start : start + len(self._judged)] * (self.widths[0] < LARGEST)
 
     def start(self, raw: Tensor) -> tuple[Tensor, Tensor]:
         """An episode's first readings[B,O] -> the estimate[B,O] and the memory[B,*]. Nothing can stand in for them."""

@@ -13,6 +13,7 @@ AHEAD, COVERAGE = 20, 0.9  # the steps that are calibrated, and the share of out
 STARTLING = 3.0  # in intervals' widths: larger errors count as this, so that one spike is no lasting surprise
 HELD_OUT = 0.2  # of a table's rows, by default
 GAUSSIAN = 1.645  # deviations that hold that share
+_FLOATS = 2**21  # of states that go through the network at once
 
 
 class Forecast(NamedTuple):
@@ -69,7 +70,9 @@ class Intervals:
         if isinstance(model.arx, NARX):  # its filter's own errors
             variance = self.errors(len(obs))[:, None].square()
         else:
-            noise = model.noise(*(x.transpose(0, 1).flatten(1, 2) for x in (states[:-1], normalised)))
+            steps = max(_FLOATS // states[0].numel(), 1)
+            pieces = zip(states[:-1].split(steps), normalised.split(steps), strict=True)
+            noise = torch.cat([model.noise(*(x.transpose(0, 1).flatten(1, 2) for x in own)) for own in pieces], 1)
             variance = noise[..., : self.observed].square().mean(0).unflatten(0, (len(obs), -1)).cumsum(0)
         between, centre = obs.var(1, correction=0), obs.mean(1)
         floor = 1e-4 * model.output(model.inputs.std) + 1e-6 * centre.abs() + 1e-30

@@ -76,12 +76,12 @@ def step_responses(coefficients: Tensor, layout: Layout, steps: int) -> Tensor:
     size, lags = layout.action_size, layout.observed * layout.history
     past, earlier, _, now = coefficients.split([lags, *layout.sizes[2:], size], -2)
     drives = torch.cat([now, earlier], -2).unflatten(-2, (layout.history, size)).cumsum(-3)
-    readings, responses = now.new_zeros(*now.shape[:-1], lags), []
+    past, width = past.contiguous(), layout.observed
+    readings = now.new_zeros(*now.shape[:-1], steps * width + lags)  # newest first, so it fills from its end
     for step in range(steps):
-        drive = drives[..., min(step, layout.history - 1), :, :]
-        responses.append(readings[..., : layout.observed] + readings @ past + drive)
-        readings = torch.cat([responses[-1], readings[..., : -layout.observed]], -1)
-    return torch.stack(responses)
+        at, drive = (steps - step) * width, drives[..., min(step, layout.history - 1), :, :]
+        readings[..., at - width : at] = readings[..., at : at + width] + readings[..., at : at + lags] @ past + drive
+    return readings[..., : steps * width].unflatten(-1, (steps, width)).movedim(-2, 0).flip(0)
 
 
 class Physics:

@@ -13,7 +13,7 @@ from rlloop.support.errors import UserError, require
 
 LABELS = {"model": "model", "linear": "linear part alone", "no_change": "predict no change"}
 SCARCELY = 0.9  # a held-out error above this share of the baseline's may be chance
-_SHOWN = 6  # outputs
+_SHOWN = 6  # outputs, and the actions that move each most
 
 
 class Fit(NamedTuple):
@@ -61,7 +61,8 @@ def _figure(
     for i, (name, row) in enumerate(zip(outputs, page.subplots(len(outputs), 3, squeeze=False), strict=True)):
         draw(row[0], "A held-out stretch", name, ["log", "forecast"], [held_out[k][:, i] for k in ("real", "forecast")])
         draw(row[1], "Held-out RMS error", name, list(LABELS.values()), [held_out[k][:, i] for k in LABELS])
-        draw(row[2], "Response to a step of 1", name, actions, list(responses[:, :, i].T))
+        shown = np.sort(np.argsort(-np.abs(responses[:, :, i]).max(0))[:_SHOWN])
+        draw(row[2], "Response to a step of 1", name, [actions[a] for a in shown], list(responses[:, shown, i].T))
     data = io.BytesIO()
     page.savefig(data, format="png", dpi=90)
     return data.getvalue()

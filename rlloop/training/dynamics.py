@@ -1,5 +1,6 @@
 """Fits the ensemble to real steps by maximum likelihood, each member on its own batches."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from rlloop.training.optimiser import falling_rates
 from rlloop.training.predictability import Predictability
 
 _END_SHARE = 16  # up to one row in this many is drawn from the terminations and the steps just before them
+_TABULATED = 2**23  # floats that are kept for a round
 
 
 class DynamicsLearner:
@@ -91,20 +93,29 @@ class DynamicsLearner:
         end_rows = min(len(ends), batch // _END_SHARE)
         rates = falling_rates(self.pace * self._learning_rate, steps, self._model.device)
         total = rates.new_zeros(())
+        tabulated = self._tabulator(source, steps * members * batch, rng)
         for some in rates.split(max(1, self._chunk // (members * batch))):
             rows = source.draw((len(some), members, batch), rng)
             if end_rows:
                 rows[..., :end_rows] = ends.draw((len(some), members, end_rows), rng)
-            tables = (
-                self._table(self._experience.varied(source.rows(rows.flatten()), rng))
-                .unflatten(0, rows.shape)
-                .mT.contiguous()
-            )
+            tables = tabulated(rows.flatten()).unflatten(0, rows.shape).mT.contiguous()
             if self.kernel:
                 total += self.kernel(self._optimiser, tables, some, self.predictability.loss_weights)
             else:
                 total += sum(self.step(table, rate)[0].clone() for table, rate in zip(tables, some, strict=True))
         return {"model/loss": float(total) / steps + GAUSSIAN}
+
+    def _tabulator(self, source: Sampler, draws: int, rng: Generator) -> Callable[[Tensor], Tensor]:
+        """From rows[M] to their `_table`. Where each will be drawn many times, it is worked out once."""
+        model = self._model
+        views, width = len(model.views(model.inputs.mean)), model.stack.features + 2 * model.heads.targets
+        every = source.every().repeat_interleave(views) if len(source) < draws / 2 else None
+        if self._experience.hindsight or every is None or len(every) > min(draws / 2, _TABULATED / width):
+            return lambda rows: self._table(self._experience.varied(source.rows(rows), rng))
+        whole = torch.cat([self._table(source.rows(some)) for some in every.split(views * -(-self._chunk // views))])
+        if views == 1:
+            return lambda rows: whole.index_select(0, rows.to(whole.device))
+        return lambda rows: whole[views * rows.to(whole.device) + torch.arange(len(rows), device=whole.device) % views]
 
     def _read(self, stored: Steps) -> tuple[Steps, Tensor, Tensor]:
         """M rows -> the same in the model's terms, their targets[M,T], and the targets' weights[M,T]."""
