@@ -10,6 +10,8 @@ theme:
   font: false  # nothing is fetched from the network
   features: [navigation.sections, content.code.copy]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

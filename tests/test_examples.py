@@ -1,5 +1,6 @@
 """Each example runs as a user would run it, and the first figure of its last line is as it should be."""
 
+import json
 import re
 from pathlib import Path
 
@@ -41,3 +42,13 @@ def test_its_figure(name):
 @pytest.mark.slow
 def test_a_log_becomes_a_report_and_c():
     assert all(Path(word).is_file() for word in last_line("log_to_c").split()[1::2])
+
+
+def test_the_notebook_runs_and_holds_its_pictures():
+    cells = json.loads((ROOT / "examples/pendulum.ipynb").read_text())["cells"]
+    names = {}
+    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+        exec("".join(cell["source"]), names)
+    pictures = [output for cell in cells for output in cell.get("outputs", []) if "image/png" in output["data"]]
+    assert len(pictures) == len(names["plt"].get_fignums()) == 3 and names["observations"][-1, 0] > 0.95
+    names["plt"].close("all")

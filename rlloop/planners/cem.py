@@ -10,8 +10,6 @@ from rlloop.protocols import Score
 class CEM:
     """Refits a Gaussian to the best candidates, and acts on its mean. The plan is that mean, [B,1,H,A]."""
 
-    accepts_offsets = True
-
     def __init__(
         self,
         *,

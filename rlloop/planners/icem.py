@@ -10,8 +10,6 @@ from rlloop.protocols import Score
 class ICEM:
     """The plan, [B,1+K,H,A], is the mean and then the K elites that are kept."""
 
-    accepts_offsets = True
-
     def __init__(
         self,
         *,

@@ -12,8 +12,6 @@ from rlloop.protocols import Score
 class MPPI:
     """Averages all candidates, weighted by exp(return / temperature). The plan is that mean, [B,1,H,A]."""
 
-    accepts_offsets = True
-
     def __init__(
         self,
         *,

@@ -10,8 +10,6 @@ from rlloop.protocols import Score
 class RandomShooting:
     """Acts on the best of `iterations` independent draws. The plan is that sequence, [B,1,H,A]."""
 
-    accepts_offsets = True
-
     def __init__(
         self,
         *,
