@@ -107,7 +107,7 @@ def scramble(parts, seed=0):
     if parts.value:
         parts.value.actor.layers[-1][0].mul_(5)
         parts.value.tensors()["units"].copy_(torch.tensor([1.0, 5.0, -50.0, 50.0]))
-        parts.value.tensors()["for_search"].copy_(torch.tensor([0.9, 0.02]))
+        parts.value.tensors()["for_search"].copy_(torch.tensor([0.9, 0.02, 0.35]))
     return parts
 
 

@@ -41,10 +41,10 @@ class ActorCritic:
         self._units = self.actor.params.new_tensor([0.0, 0.0, math.inf, -math.inf])
         # A value is centre + scale * output, within the range [low, high] that real rewards allow.
         self.centre, self.scale, self.low, self.high = self._units
-        self._for_search = self._units.new_zeros(2)
+        self._for_search = self._units.new_zeros(3)
         # Values above the ceiling are too near the best to tell apart, and a planner would chase their errors.
         # The offset cost is that of each squared unit by which a plan leaves the actor's, in units of `scale`.
-        self.ceiling, self.offset_cost = self._for_search
+        self.ceiling, self.offset_cost, self.least_pessimism = self._for_search
 
     def tensors(self) -> dict[str, Tensor]:
         networks = {"critics": self.critics.params, "actor": self.actor.params}
@@ -62,13 +62,10 @@ class ActorCritic:
         return self.act(z)
 
     def read(self, outputs: Tensor) -> Tensor:
-        """Critics' outputs[2,1,M] -> values[M], from their mean at a pessimism of 0 to the lower one at 1.
-
-        The planner seeks out overestimates. Once episodes can end, those are costly, and the lower one always counts.
-        """
+        """Critics' outputs[2,1,M] -> values[M], from their mean at a pessimism of 0 to the lower one at 1."""
         output = torch.minimum(*outputs[:, 0])
         if self.pessimism < 1:
-            output = outputs[:, 0].mean(0).lerp(output, self.can_end.clamp_min(self.pessimism))
+            output = outputs[:, 0].mean(0).lerp(output, self.least_pessimism.clamp_min(self.pessimism))
         value = torch.addcmul(self.centre, output, self.scale)
         return value.clamp(self.low, self.high).where(self.low <= self.high, 0.0)
 

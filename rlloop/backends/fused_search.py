@@ -27,7 +27,7 @@ _NO_VALUE = (
     False,
     np.zeros(4, np.float32),
     np.float32(0),
-    np.zeros(2, np.float32),
+    np.zeros(3, np.float32),
 )
 
 

@@ -134,8 +134,7 @@ def _actions(portable: Portable) -> Numbers:
 
 
 def _value(portable: Portable) -> Numbers:
-    value, model = portable.parts.value, portable.parts.model
-    assert model is not None
+    value = portable.parts.value
     known = value is not None and bool(value.low <= value.high)
     centre, scale, low, high = value.tensors()["units"].tolist() if value and known else [0.0] * 4
     if value and not portable.parts.agent.search.offsets:
@@ -150,7 +149,7 @@ def _value(portable: Portable) -> Numbers:
         "ACTOR_PARAMS": value.actor.params if value else _NOTHING,
         **{"VALUE_CENTRE": centre, "VALUE_SCALE": scale, "VALUE_LOW": low, "VALUE_HIGH": high, "TIE": TIE},
         "OFFSET_COST": float(value.offset_cost) if value else 0.0,
-        "PESSIMISM": max(float(model.can_end), value.pessimism if value else 0.0),
+        "PESSIMISM": max(float(value.least_pessimism), value.pessimism) if value else 0.0,
     }
 
 

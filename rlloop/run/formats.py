@@ -111,7 +111,7 @@ def _one_algorithm(contents: dict[str, Any]) -> None:
         return
     _, scale, low, high = weights["value.units"]
     ceiling = (high.minimum(weights.pop("value.summit", high)) - 0.5 * scale).maximum(low).where(low <= high, 0.0)
-    weights["value.for_search"] = pad(ceiling[None], (0, 1))
+    weights["value.for_search"] = torch.cat([pad(ceiling[None], (0, 1)), weights["model.can_end"]])
     if "box" in contents["spaces"][1]:
         actions, inputs = np.size(contents["spaces"][1]["box"][0]), weights["model.inputs.table"].shape[1]
         added = actions * [inputs, *contents["config"]["value"]["hidden"]][-1]

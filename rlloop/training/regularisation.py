@@ -13,6 +13,7 @@ _SEARCH = 0.05  # the planner's temperature over the actor's: the model knows th
 _COPYING = 1500  # gradient steps in which the actor only copies a dataset
 _CLOSEST = 300.0  # the highest cloning weight
 _VARIED = 0.125  # the deviation of the values, over their possible range, in a dataset that shows both good and bad
+_UNEXPLAINED = 0.02  # the share of a step's variance that the model misses, from which on the lower critic counts
 _CHOICES = 0.03  # the conservative term's weight, for each unit of cloning weight
 
 
@@ -31,8 +32,8 @@ class Regularisation:
     def tensors(self) -> dict[str, Tensor]:
         return {"state": self._state}
 
-    def begin(self, dataset_share: float, steps: int) -> bool:
-        """Before a round, when the critics have had `steps`. Gives whether the actor only copies the dataset.
+    def begin(self, dataset_share: float, error: float, steps: int) -> bool:
+        """Before a round, given the model's `error` and the critics' `steps`. True if the actor only copies a dataset.
 
         After that, a dataset binds as far as its actions follow from the states, and until the agent's rows outgrow it.
         It binds harder where its values are all alike, since the critics then have nothing to tell actions apart by.
@@ -43,6 +44,9 @@ class Regularisation:
         if dataset_share and value.scale:
             weight *= max(_VARIED * float((value.high - value.low) / value.scale), 1) ** 2
         self._dataset_share.fill_(dataset_share)
+        # An overestimate beside an end is costly. A poor model breeds those, and no dataset corrects them. Otherwise
+        # the lower critic would only keep the agent from what it has seldom tried, such as a landing.
+        value.least_pessimism.copy_(value.can_end[0] * min(max(dataset_share, error**2 / _UNEXPLAINED), 1))
         weight = _CLOSEST if copying else min(weight, _CLOSEST) * dataset_share**2
         self._dataset_weight.fill_(min(weight * _CHOICES, 1) if self._discrete else weight)
         return copying

@@ -33,7 +33,7 @@ class ValueExpansion:
         rollouts: int,
     ) -> None:
         """`share` is the imagined rows' part of the critics' loss, with a perfect model."""
-        self._value, self._objective, self._predictability, self._most = value, objective, predictability, share
+        self._value, self._objective, self.predictability, self._most = value, objective, predictability, share
         self._imagination, zeros = replace(imagination, sample_noise=True, particles=1), value.centre.new_zeros
         self._states, self._going = zeros(rollouts, value.actor.sizes[0]), zeros(rollouts, 1, dtype=torch.bool)
         self.share, self._restarts = zeros(2)
@@ -43,7 +43,7 @@ class ValueExpansion:
 
     def adapt(self, dataset_share: float) -> float:
         """Call it before each round. Gives the share. Only the agent's own rows correct what it wrongly imagines."""
-        error = self._predictability.error
+        error = self.predictability.error
         self._restarts.fill_(error / _DRIFT)
         self.share.fill_(share := self._most * (1 - dataset_share) * max(1 - error / _USELESS, 0))
         return share

@@ -28,6 +28,7 @@ from rlloop.data.sampler import Uniform
 from rlloop.run import logs
 from rlloop.support.keys import dotted
 from rlloop.training.dynamics import DynamicsLearner
+from rlloop.training.regularisation import Regularisation
 
 LEGS = Sizes(17, 6)
 
@@ -163,10 +164,21 @@ def test_with_no_bonus_the_warm_up_lasts_until_a_reward_differs(bonus, first_pla
     assert next(row["step"] for row in logs.read(Path("run")) if "planner/latency_ms" in row) in first_plan
 
 
-@pytest.mark.parametrize(("pessimism", "can_end", "expected"), [(0, 0, 2), (0.5, 0, 1.5), (1, 0, 1), (0, 1, 1)])
-def test_pessimism_runs_from_the_critics_mean_to_the_lower_one(pessimism, can_end, expected):
+@pytest.mark.parametrize(
+    ("pessimism", "can_end", "dataset_share", "error", "expected"),
+    [
+        (0, 0, 1, 1, 2),
+        (0.5, 1, 0, 0.05, 1.5),
+        (1, 0, 0, 0, 1),
+        (0, 1, 0.75, 0, 1.25),
+        (0, 1, 0, 0.1, 1.5),
+        (0, 1, 0, 1, 1),
+    ],
+)
+def test_pessimism_runs_from_the_critics_mean_to_the_lower_one(pessimism, can_end, dataset_share, error, expected):
     parts = make_parts(f"value.pessimism={pessimism}")
     parts.model.can_end.fill_(can_end)
+    Regularisation(parts.value, 1, 0, 0).begin(dataset_share, error, 0)
     parts.value.tensors()["units"].copy_(torch.tensor([0.0, 1.0, -9.0, 9.0]))
     assert parts.value.read(torch.tensor([3.0, 1.0]).view(2, 1, 1)) == expected
 

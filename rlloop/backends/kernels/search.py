@@ -28,7 +28,7 @@ def _normalised(states: Array, inputs: Array, features: int) -> Array:
 def _values(value: tuple, actor: tuple, model: tuple, states: Array, capped: bool) -> Array:
     """states[E,Z+A+3,M] -> [E*M]"""
     params, sizes, norm, units, pessimism, for_search = value
-    inputs, can_end, groups = model[2], model[4], model[5]
+    inputs, groups = model[2], model[5]
     x, size = _normalised(states, inputs, sizes[0]), inputs.shape[1]
     rows, (centre, scale, low, high) = x.shape[2], (units[0], units[1], units[2], units[3])
     if not len(groups):
@@ -47,7 +47,7 @@ def _values(value: tuple, actor: tuple, model: tuple, states: Array, capped: boo
             out[0, 0, row] += out[0, best, row]
             out[1, 0, row] += out[1, best, row]
         start += count
-    values, doubt = out[0, 0], max(can_end[0], pessimism)
+    values, doubt = out[0, 0], max(for_search[2], pessimism)
     ceiling = min(for_search[0], high) if capped else high
     for row in range(rows):
         a, b = out[0, 0, row], out[1, 0, row]
