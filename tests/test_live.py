@@ -179,7 +179,7 @@ def test_in_the_background_weights_arrive_whole_between_two_decisions(monkeypatc
         assert agent._parts.model.net.params.equal(initial)
         go_on.set()
         wait_for(lambda: (agent.update(), not agent._parts.model.net.params.equal(initial))[1])
-    torch.testing.assert_close(agent._parts.tensors(), weights("rig"), rtol=0, atol=0)
+    torch.testing.assert_close(agent._parts.contents(False)["weights"], weights("rig"), rtol=0, atol=0)
     assert len(stored("rig")["states"]) == 15 and any("model/loss" in line for line in logs.read(Path("rig")))
 
 
