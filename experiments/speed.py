@@ -120,7 +120,7 @@ def twenty_loops(folder: str, size: int = 20, rows: int = 5000) -> dict[str, flo
 
 
 def threads(root: Path) -> Rows:
-    settings = f"{control('cheetah-run')} steps=20000 eval.episodes=0"
+    settings = f"{control('cheetah-run')} steps=20000 eval.episodes=0 value.imagined=0"
     times = {count: train(f"{settings} threads={count}", root / str(count))["train_seconds"] for count in (1, 2)}
     yield {"seconds": times, "ratio": times[1] / times[2]}
 
