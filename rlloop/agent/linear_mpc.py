@@ -70,7 +70,7 @@ class LinearMPC:
         self._violations, self._model, self._actions, self._problem = violations, model, actions, problem
         self.horizon, self.iterations, self._iterate = horizon, iterations, kernel or iterate
         self.tracking, self.economic = problem.find(TrackingCost), problem.find(EconomicCost)
-        self._limits = [(term, i) for term in problem.on_states if type(term) is Bounds for i in term.columns]
+        self._limits = problem.bounded
         self.tracked = self.tracking.outputs if self.tracking else []
         self.columns = self.tracked + [column for _, column in self._limits]
         self.times = _block_starts(horizon, moves)

@@ -88,7 +88,7 @@ class FusedBlockedCEM(FusedSearch):
         draws, _, noise = self._randomness(z, rounds, horizon, rng)
         given = (self._rollout.plant(len(noise[0]) > 0), self._goal, self._settings, self._terms, self._known(context))
         mean, best, score, std, action = map(
-            torch.from_numpy, blocked_cem(*given, start, (draws, noise), optimism + 0.0)
+            torch.from_numpy, blocked_cem(*given, start, (draws, noise), float(optimism))
         )
         self._paces.append((time.perf_counter() - began) / (batch * rounds * horizon))
         return action, mean.view(plan.shape), {"best_return": score, "std": std}, best.view(plan.shape), mean
@@ -124,7 +124,7 @@ def _terms_of(violations: Violations) -> Terms:
     assert isinstance(actions, BoxActions)
     tracking, economic, moves, rate = map(problem.find, (TrackingCost, EconomicCost, MoveCost, RateLimit))
     levels, zeros = problem.levels, torch.zeros_like(actions.low)
-    limits: list = [(term, i) for term in problem.on_states if type(term) is Bounds for i in term.columns]
+    limits = problem.bounded
     weights = tracking.weights if tracking else zeros[:0]
     others = (getattr(tracking, name, None) for name in ("bands", "periods"))
     return Terms(

@@ -82,9 +82,8 @@ class FusedCEM(FusedSearch):
 
     def __init__(self, search: Search) -> None:
         value, rollout = search.value, search.imagination.rollout
-        super().__init__(
-            search, search.horizon if value is None else 1
-        )  # only a value can stand for the steps left out
+        # Only a value can stand for the steps left out.
+        super().__init__(search, search.horizon if value is None else 1)
         assert isinstance(rollout, FusedRollout)
         self._rollout, self._proposals, self._offsets, critics = rollout, search.proposals, search.offsets, _NO_VALUE
         if value is not None:

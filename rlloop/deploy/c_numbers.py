@@ -176,7 +176,7 @@ def _costs(portable: Portable) -> Numbers:
 
 def _limits(portable: Portable) -> Numbers:
     violations, intervals, horizon = portable.parts.violations, portable.parts.intervals, portable.horizon
-    limits: list = [(term, i) for term in violations.problem.on_states if type(term) is Bounds for i in term.columns]
+    limits = violations.problem.bounded
     assert intervals is not None
     return {
         **{"LIMITS": len(limits), "LIMITED": [i for _, i in limits], "RANKS": len(violations.priorities)},

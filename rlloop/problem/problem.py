@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlloop.data.roles import Roles
-from rlloop.problem.constraints import ActionConstraint, Levels, StateConstraint
+from rlloop.problem.constraints import ActionConstraint, Bounds, Levels, StateConstraint
 from rlloop.problem.costs import Cost, Transition
 from rlloop.protocols import Steps, Trajectories, TransitionFunction
 
@@ -35,6 +35,11 @@ class Problem:
     @cached_property
     def on_states(self) -> list[StateConstraint]:
         return [term for term in self.constraints if isinstance(term, StateConstraint)]
+
+    @cached_property
+    def bounded(self) -> list[tuple[Bounds, int]]:
+        """Each column that has bounds, after its term."""
+        return [(term, i) for term in self.on_states if type(term) is Bounds for i in term.columns]
 
     @cached_property
     def on_actions(self) -> list[ActionConstraint]:
