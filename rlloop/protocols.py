@@ -272,6 +272,10 @@ class Backend(Protocol):
     def search(self, search: Any) -> WholeSearch | None:
         return None
 
+    def linear_plans(self, search: Any) -> Callable[..., Tensor] | None:
+        """The solver's plan, for a search on blocked moves that has its kernel."""
+        return None
+
     def steps(self, *losses: Loss) -> Callable[..., Tensor] | None:
         """A learner's inner loop, of many gradient steps on exactly these losses."""
         return None

@@ -74,10 +74,12 @@ class Fused(Backend):
             return None
         if violations is None or not fused_plant.is_listed(problem):
             return None
-        kernel = fused_plant.FusedBlockedCEM(search, knots, violations)
-        if type(knots.solver) is LinearMPC and not knots.nonlinear:
-            knots.kernel = kernel.linear_plans
-        return kernel
+        return fused_plant.FusedBlockedCEM(search, knots, violations)
+
+    def linear_plans(self, search: Search) -> Callable[..., Tensor] | None:
+        kernel, knots = search.kernel, search.knots
+        linear = knots is not None and type(knots.solver) is LinearMPC and not knots.nonlinear
+        return kernel.linear_plans if linear and isinstance(kernel, fused_plant.FusedBlockedCEM) else None
 
     def observer(self, model: Ensemble, actions: Actions) -> Callable[..., Tensor] | None:
         observer = model.observer

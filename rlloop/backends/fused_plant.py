@@ -14,7 +14,7 @@ from rlloop.agent.violations import INNOVATION, PRIORITY, Violations
 from rlloop.backends.fused_rollout import FusedARXRollout, array
 from rlloop.backends.fused_search import FusedSearch
 from rlloop.backends.kernels.linear_mpc import Beam, Solver, admm, linear_plans
-from rlloop.backends.kernels.observer import observe
+from rlloop.backends.kernels.observer import Gating, observe
 from rlloop.backends.kernels.plant_search import blocked_cem
 from rlloop.backends.kernels.terms import Known, Terms
 from rlloop.envs.actions import BoxActions
@@ -22,23 +22,19 @@ from rlloop.models import gate
 from rlloop.models.ensemble import Ensemble
 from rlloop.models.observer import GAIN, UNUSUAL, Observer
 from rlloop.models.ranges import LARGEST
-from rlloop.problem.constraints import Bounds, Levels, RateLimit
+from rlloop.problem.constraints import RateLimit
 from rlloop.problem.costs import EconomicCost, MoveCost, TrackingCost
 from rlloop.problem.problem import Problem
 from rlloop.protocols import Context, Searched
 
-_TERMS = (TrackingCost, EconomicCost, MoveCost, Bounds, RateLimit, Levels)
-_GATE = tuple(np.array([gate.SIGMAS, gate.CONFIRMED, gate.RATE, gate.LIVE, gate.FROZEN, LARGEST], np.float32))
+_GATE = tuple(np.array([gate.SIGMAS, gate.CONFIRMED, gate.RATE, gate.LIVE, gate.FROZEN], np.float32))
 _NONE = [np.zeros((0,) * axes, np.float32) for axes in range(5)]  # by the count of axes
 _NO_PLACES = np.zeros(0, np.int64)
 _NO_BEAM = Beam(_NO_PLACES, _NO_PLACES, _NONE[2], _NONE[2], _NONE[2], _NONE[1], 0, 0, LARGEST)
 
 
 def is_listed(problem: Problem) -> bool:
-    """Only bounds may come more than once."""
-    kinds = [type(term) for term in problem.terms if type(term) is not Bounds]
-    plain = set(kinds) <= set(_TERMS) and len(set(kinds)) == len(kinds) and problem.termination is None
-    return plain and bool(problem.costs or problem.learned_reward)
+    return not problem.other_terms and problem.termination is None and bool(problem.costs or problem.learned_reward)
 
 
 class FusedObserver:
@@ -47,10 +43,10 @@ class FusedObserver:
         periods = torch.zeros_like(stack.middle) if stack.periods is None else stack.periods
         tables = (observer.gain, observer.errors, periods, stack.middle)
         self._rollout, self._filtering = rollout, (*(x.numpy() for x in tables), GAIN, UNUSUAL)
-        self._gate = (_NONE[2], _NONE[2], _NONE[3], _NONE[1], 0, _GATE)
+        self._gate = Gating(_NONE[2], _NONE[2], _NONE[3], _NONE[1], 0, np.float32(LARGEST), _GATE)
         if own is not None:
             tables = (own.ranges.table, own.widths, own.bounds, own.intervals)
-            self._gate = (*(x.numpy() for x in tables), own.max_missing, _GATE)  # type: ignore[assignment]
+            self._gate = Gating._make([*(x.numpy() for x in tables), own.max_missing, np.float32(LARGEST), _GATE])
 
     def __call__(self, carry: Tensor, obs: Tensor, normalised: Tensor, speed: float) -> Tensor:
         given = (array(carry), array(obs), array(normalised))

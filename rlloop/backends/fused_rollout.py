@@ -12,6 +12,7 @@ from rlloop.agent.actor_critic import ActorCritic
 from rlloop.backends.kernels.arx import unroll_arx
 from rlloop.backends.kernels.rollout import unroll, unroll_threaded
 from rlloop.backends.kernels.simd import TILE
+from rlloop.backends.kernels.tables import Learned, Linear, Nonlinear, Plant
 from rlloop.envs.actions import Actions, BoxActions
 from rlloop.models.ensemble import LOG_STD_LOW, LOG_STD_SPAN, Ensemble
 from rlloop.models.history import EDGE
@@ -31,7 +32,7 @@ class FusedRollout:
         assert isinstance(model.net, MLP)
         self._members, self._features = model.members, model.state_size + actions.size
         self._written = model.state_size  # columns of each state
-        self.model = (
+        self.model = Learned(
             model.net.params.numpy(),
             np.array(model.net.sizes, np.int64),
             model.inputs.tensors()["table"].numpy(),
@@ -122,18 +123,18 @@ class FusedARXRollout(FusedRollout):
             stack.kept,
             *stack.spans(),
         )
-        self._arx = (*(x.numpy() for x in tensors), EDGE, model.history)
+        self._arx = Linear._make([*(x.numpy() for x in tensors), EDGE, model.history])
         none = torch.zeros(len(arx.centre), 0), torch.zeros(0, 1), torch.zeros(4, 0)
-        self._narx = tuple(
+        self._narx = Nonlinear._make(
             x.float().numpy() for x in ((arx.hidden, arx.readout, arx.units) if isinstance(arx, NARX) else none)
         )
 
-    def plant(self, noisy: bool = False) -> tuple:
-        """The model, as the kernels take it."""
-        return self.model, self._arx, self._narx, self._consulted() or noisy, self._members
+    def plant(self, noisy: bool = False) -> Plant:
+        consulted = self._consulted() or noisy
+        return Plant(self.model, self._arx, self._narx, consulted, self._members, self._members if consulted else 1)
 
     def _distinct(self, noise: Tensor | None) -> int:
-        return self._members if self._consulted() or noise is not None else 1
+        return self.plant(noise is not None).distinct
 
     def _run(self, preview: np.ndarray, *arguments: Any) -> None:
         unroll_arx(self.plant(len(arguments[3]) > 0), preview, *arguments, True)

@@ -143,6 +143,8 @@ def _search(config: Config, objective: ExpectedReturn, violations: Violations, b
     planner, proposals = make_planner(settings, columns, actions.device, steps), config.value.proposals
     search = Search(imagination, objective, planner, horizon, proposals * config.value.learned, offsets, knots, ramp)
     search.kernel, search.optional = backend.search(search), not config.needs_search
+    if knots:
+        knots.kernel = backend.linear_plans(search)
     return search
 
 

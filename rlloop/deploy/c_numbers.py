@@ -18,16 +18,15 @@ from rlloop.models.nominal import ARX, NARX, Physics
 from rlloop.models.observer import GAIN, UNUSUAL
 from rlloop.models.ranges import LARGEST
 from rlloop.planners import CEM
-from rlloop.problem.constraints import LONG, Bounds, Levels, RateLimit
+from rlloop.problem.constraints import LONG, RateLimit
 from rlloop.problem.costs import EconomicCost, MoveCost, TrackingCost
 from rlloop.problem.problem import Problem
 from rlloop.support.errors import UserError
 
 Numbers = dict[str, Any]  # whole numbers and floats become macros; tensors and lists, arrays
 _NOTHING = torch.zeros(0)  # for a part that the controller does not have
-# What the runtime has written out, by exact type. Only bounds may come more than once.
+# What the runtime has written out, by exact type.
 _PARTS = (Ensemble, ARX, NARX, Physics, ActorCritic, DiscreteActorCritic, Problem, ExpectedReturn, type(None))
-_TERMS = (TrackingCost, EconomicCost, MoveCost, Bounds, RateLimit, Levels)
 _MOST_LANES, _TILE_FLOATS = 32, 2**13
 
 
@@ -40,10 +39,9 @@ def numbers_of(portable: Portable) -> Numbers:
     for key, given in own.items():
         if given is not None:
             raise UserError(f"format=c cannot hold {key}={given}: use format=onnx")
-    agent, kinds = portable.parts.agent, list(map(type, portable.parts.agent.problem.terms))
+    agent = portable.parts.agent
     parts = (agent.model, getattr(agent.model, "nominal", None), agent.value, agent.problem, agent.objective)
-    unknown = [kind for kind in kinds if kind not in _TERMS or (kinds.count(kind) > 1 and kind is not Bounds)]
-    for kind in (*unknown, *(type(part) for part in parts if type(part) not in _PARTS)):
+    for kind in (*agent.problem.other_terms, *(type(part) for part in parts if type(part) not in _PARTS)):
         raise UserError(f"format=c cannot hold this {kind.__name__}: use format=onnx")
     numbers: Numbers = {}
     for section in (_model, _nominal, _actions, _value, _costs, _limits, _search, _solver, _checks):

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from rlloop.data.roles import Roles
-from rlloop.problem.constraints import ActionConstraint, Bounds, Levels, StateConstraint
-from rlloop.problem.costs import Cost, Transition
+from rlloop.problem.constraints import ActionConstraint, Bounds, Levels, RateLimit, StateConstraint
+from rlloop.problem.costs import Cost, EconomicCost, MoveCost, TrackingCost, Transition
 from rlloop.protocols import Steps, Trajectories, TransitionFunction
 
 Term = TypeVar("Term")
+_COMPILED = (TrackingCost, EconomicCost, MoveCost, Bounds, RateLimit, Levels)
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,12 @@ class Problem:
     @property
     def terms(self) -> tuple:
         return (*self.costs, *self.constraints)
+
+    @cached_property
+    def other_terms(self) -> list[type]:
+        """The kinds that the kernels and the C runtime have not written out. Only bounds may come more than once."""
+        kinds = [type(term) for term in self.terms if type(term) is not Bounds]
+        return [kind for kind in kinds if kind not in _COMPILED or kinds.count(kind) > 1]
 
     @cached_property
     def on_states(self) -> list[StateConstraint]:

@@ -69,6 +69,21 @@ def test_a_constant_column_that_then_moves():
     assert np.isfinite([*scores.values(), *decision.action[0], *decision.stats["best_return"]]).all()
 
 
+@pytest.mark.parametrize("overrides", [(), ("model.history=3",)])
+def test_rows_that_are_worked_out_once_equal_those_worked_out_at_each_draw(overrides):
+    rng, buffer = np.random.default_rng(0), ReplayBuffer(60, 2, 1)
+    states = rng.normal(size=(91, 2))  # the ring wraps
+    for t in range(90):
+        buffer.add(states[t], rng.uniform(-1, 1, 1), rng.normal(), states[t + 1], t % 20 == 19)
+    parts = make_parts(*overrides, states=2, action_space=spaces.Box(-1, 1, (1,)))
+    learner, source = build_learners(parts)[0], Uniform(buffer, history=1 + parts.model.lookback)
+    learner.observe(source)
+    generator = torch.Generator().manual_seed(0)
+    rows = source.draw((200,), generator)
+    once, each = (learner._tabulator(source, draws, generator)(rows) for draws in (10_000, 1))
+    torch.testing.assert_close(once, each)
+
+
 def test_the_model_learns_the_size_of_the_noise():
     rng, buffer = np.random.default_rng(0), ReplayBuffer(2000, 1, 1)
     states = rng.uniform(-1, 1, 2000)

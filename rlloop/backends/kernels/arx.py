@@ -18,17 +18,18 @@ from rlloop.backends.kernels.simd import (
     splat,
     store,
 )
+from rlloop.backends.kernels.tables import Nonlinear, Plant
 
 
 @kernel(nogil=True, error_model="numpy")
-def _compacted(coefficients: Array, narx: tuple, moving: Array) -> tuple[Array, Array, Array]:
+def _compacted(coefficients: Array, narx: Nonlinear, moving: Array) -> tuple[Array, Array, Array]:
     """The regressors in use, the outputs that move, and their weights[used,outputs+units]. A dead time leaves few."""
-    outputs, units = np.flatnonzero(moving), np.count_nonzero(narx[2][1])
+    outputs, units = np.flatnonzero(moving), np.count_nonzero(narx.units[1])
     used, count = np.empty(len(coefficients), np.int64), 0
     weights = np.empty((len(coefficients), len(outputs) + units), np.float32)
     for i in range(len(coefficients)):
         for k in range(len(outputs) + units):
-            weights[count, k] = coefficients[i, outputs[k]] if k < len(outputs) else narx[0][i, k - len(outputs)]
+            weights[count, k] = coefficients[i, outputs[k]] if k < len(outputs) else narx.hidden[i, k - len(outputs)]
         used[count] = i
         count += weights[count].any()
     return used[:count], outputs, weights
@@ -36,7 +37,7 @@ def _compacted(coefficients: Array, narx: tuple, moving: Array) -> tuple[Array, 
 
 @kernel(nogil=True, error_model="numpy")
 def _nominal(
-    state: Array, centre: Array, compact: tuple, narx: tuple, history: int, change: Array, work: Array
+    state: Array, centre: Array, compact: tuple, narx: Nonlinear, history: int, change: Array, work: Array
 ) -> None:
     """Adds to `change`. An ARX model has no hidden units."""
     (used, outputs, weights), (_, readout, units), observed = compact, narx, len(change) // TILE
@@ -61,13 +62,10 @@ def _nominal(
 
 @kernel(nogil=True, error_model="numpy")
 def unroll_arx(
-    plant: tuple, preview: Array, actor: tuple, z: Array, actions: Array, noise: Array, out: Array, snaps: bool
+    plant: Plant, preview: Array, actor: tuple, z: Array, actions: Array, noise: Array, out: Array, snaps: bool
 ) -> None:
-    """As `unroll`. Unless `learned`, the network is left out and `out` has one member. preview[B,H,O] may be empty.
-
-    views[V,Z] weighs each column of a state into its span, spans[Z], for the dynamics and then for the rewards.
-    """
-    model, arx, narx, learned, members = plant
+    """As `unroll`. `out` has the distinct members alone, and preview[B,H,O] may be empty."""
+    model, arx, narx, learned, members, _ = plant
     params, sizes, inputs, targets, can_end, groups, grid, log_std_low, log_std_span = model
     centre, coefficients, drift, trust, moving, kept, spans, views, edge, history = arx
     _, _, horizon, n_action = actions.shape

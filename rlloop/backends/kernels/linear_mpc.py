@@ -7,8 +7,9 @@ import numpy as np
 from rlloop.backends.kernels.arx import unroll_arx
 from rlloop.backends.kernels.backprop import OPTIONS, Array
 from rlloop.backends.kernels.caching import kernel
-from rlloop.backends.kernels.observer import ONE, ZERO, whole_periods
-from rlloop.backends.kernels.simd import TILE
+from rlloop.backends.kernels.observer import whole_periods
+from rlloop.backends.kernels.simd import ONE, TILE, ZERO
+from rlloop.backends.kernels.tables import Plant
 from rlloop.backends.kernels.terms import Known, Terms, box_of, clamped, decoded, encoded, nearest, reach_of
 
 
@@ -154,9 +155,9 @@ def _beam(beam: Beam, outputs: Array, plan: Array, ages: Array, low: Array, high
 
 
 @kernel(**OPTIONS)
-def linear_plans(plant: tuple, solver: Solver, beam: Beam, terms: Terms, known: Known, z: Array, horizon: int) -> Array:
+def linear_plans(plant: Plant, solver: Solver, beam: Beam, terms: Terms, known: Known, z: Array, horizon: int) -> Array:
     """-> [B,2,H,A], as `MoveBlocking.reference`."""
-    (batch, size), observed, stepped = known.previous.shape, len(plant[1][2]), terms.levels[0]
+    (batch, size), observed, stepped = known.previous.shape, len(plant.linear.drift), terms.levels[0]
     held, plans = np.empty((batch, 1, horizon, size), np.float32), np.empty((batch, 2, horizon, size), np.float32)
     for job in range(batch * size):
         b, a, box = job // size, job % size, box_of(terms, job % size)
@@ -165,7 +166,7 @@ def linear_plans(plant: tuple, solver: Solver, beam: Beam, terms: Terms, known: 
             action = decoded(start, box, terms.whole)
             start = encoded(nearest(terms.table[a], action, ZERO, np.float32(np.inf)) if stepped[a] else action, box)
         held[b, 0, :, a], plans[b, :, :, a] = start, start
-    distinct, none = plant[4] if plant[3] else 1, np.empty((0, 1, 1, 1, 1), np.float32)
+    distinct, none = plant.distinct, np.empty((0, 1, 1, 1, 1), np.float32)
     out = np.empty((distinct, horizon + 1, observed + size + 3, -(-batch // TILE) * TILE), np.float32)
     unroll_arx(
         plant, known.preview, (np.empty(0, np.float32), np.zeros(1, np.int64)), z, held, none, out, np.bool_(True)

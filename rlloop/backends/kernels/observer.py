@@ -1,6 +1,6 @@
 """A step of `models/observer.py`, with the validation gate of `models/gate.py`, in one call."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -8,10 +8,22 @@ from numba import njit
 from rlloop.backends.kernels.arx import unroll_arx
 from rlloop.backends.kernels.backprop import OPTIONS, Array
 from rlloop.backends.kernels.caching import kernel
-from rlloop.backends.kernels.simd import TILE
+from rlloop.backends.kernels.simd import ONE, TILE, ZERO
+from rlloop.backends.kernels.tables import Plant
 
 Float = Any  # a float32
-ZERO, ONE = np.float32(0), np.float32(1)
+
+
+class Gating(NamedTuple):
+    """A `Gate`'s tables, which are empty if there is none."""
+
+    ranges: Array
+    widths: Array
+    bounds: Array
+    intervals: Array
+    max_missing: int
+    largest: Float
+    constants: tuple
 
 
 @njit(forceinline=True)
@@ -25,10 +37,10 @@ def _inside(reading: float, bounds: Array) -> bool:
 
 
 @kernel(**OPTIONS)
-def _gated(gate: tuple, o: int, memory: Array, raw: Float, reading: Float, expected: Float, last: Float) -> tuple:
+def _gated(gate: Gating, o: int, memory: Array, raw: Float, reading: Float, expected: Float, last: Float) -> tuple:
     """Column o's estimate and jump. Its memory[8] changes in place."""
-    ranges, widths, bounds, intervals, max_missing, constants = gate
-    sigmas, confirmed, rate, live_share, frozen_gates, largest = constants
+    ranges, widths, bounds, intervals, max_missing, largest, constants = gate
+    sigmas, confirmed, rate, live_share, frozen_gates = constants
     before, missed, agreed, earlier = memory[0], np.floor(memory[1]), memory[2], memory[3]
     scale, repeats, live, drift = memory[4], memory[5], memory[6], memory[7]
     guess, most = min(max(expected, min(last, bounds[1, 0, o])), max(last, bounds[1, 1, o])), max_missing + len(widths)
@@ -57,17 +69,19 @@ def _gated(gate: tuple, o: int, memory: Array, raw: Float, reading: Float, expec
 
 
 @kernel(**OPTIONS)
-def observe(plant: tuple, filtering: tuple, gate: tuple, speed: float, carry: Array, obs: Array, taken: Array) -> Array:
+def observe(
+    plant: Plant, filtering: tuple, gate: Gating, speed: float, carry: Array, obs: Array, taken: Array
+) -> Array:
     """carry[B,C], obs[B,O] and the normalised action taken[B,A] -> the next carry. With no gate, C is Z."""
     (batch, observed), (gain, errors, periods, middle, integral_gain, unusual) = obs.shape, filtering
-    moving, history, size = plant[1][4], plant[1][9], gain.shape[1]
-    distinct, lagged, estimates = plant[4] if plant[3] else 1, observed * history, size - len(plant[1][5])
+    moving, history, size = plant.linear.moving, plant.linear.history, gain.shape[1]
+    distinct, lagged, estimates = plant.distinct, observed * history, size - len(plant.linear.kept)
     out = np.empty((distinct, 2, size + taken.shape[1] + 3, -(-batch // TILE) * TILE), np.float32)
     none, z = np.empty((0, 1, 1, 1, 1), np.float32), carry[:, :size].copy()
     actor, actions = (np.empty(0, np.float32), np.zeros(1, np.int64)), taken.reshape(batch, 1, 1, -1)
     unroll_arx(plant, np.empty((0, 1, 1), np.float32), actor, z, actions, none, out, np.bool_(False))
     after, innovations, shares = carry.copy(), np.empty(observed, np.float32), np.ones(observed, np.float32)
-    gated, coloured, fast = carry.shape[1] > size, len(plant[2][1]) > 0, max(speed, 1.0)
+    gated, coloured, fast = carry.shape[1] > size, len(plant.nonlinear.readout) > 0, max(speed, 1.0)
     for b in range(batch):
         state = after[b]
         for i in range(size):
@@ -78,8 +92,10 @@ def observe(plant: tuple, filtering: tuple, gate: tuple, speed: float, carry: Ar
             if gated:
                 memory = state[size + o :: observed]
                 estimate, jump = _gated(gate, o, memory, raw, estimate, expected, z[b, o])
-                recent = memory[4] if gate[1][0, o] < gate[5][5] else ZERO
-                shares[o] = min(unusual * errors[o] / max(recent, 1e-30), 1.0) ** 2 / fast if gate[3][o] == 1 else 1
+                recent = memory[4] if gate.widths[0, o] < gate.largest else ZERO
+                shares[o] = (
+                    min(unusual * errors[o] / max(recent, 1e-30), 1.0) ** 2 / fast if gate.intervals[o] == 1 else 1
+                )
             turns = whole_periods(estimate - middle[o], periods[o])
             innovations[o], state[o] = (estimate - (expected + jump)) * moving[o], estimate - turns
             for i in range(o + observed, lagged, observed):

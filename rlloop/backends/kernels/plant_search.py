@@ -5,9 +5,9 @@ import numpy as np
 from rlloop.backends.kernels.arx import unroll_arx
 from rlloop.backends.kernels.backprop import OPTIONS, Array
 from rlloop.backends.kernels.caching import kernel
-from rlloop.backends.kernels.observer import ONE, ZERO
 from rlloop.backends.kernels.search import draw_candidates, refit, returns
-from rlloop.backends.kernels.simd import TILE
+from rlloop.backends.kernels.simd import ONE, TILE, ZERO
+from rlloop.backends.kernels.tables import Plant
 from rlloop.backends.kernels.terms import Known, Terms, clamped, pay, project, violations
 
 
@@ -33,7 +33,7 @@ def _expand(table: Array, reference: Array, candidates: Array, plans: Array) -> 
 
 @kernel(**OPTIONS)
 def blocked_cem(
-    plant: tuple,
+    plant: Plant,
     goal: tuple,
     planner: tuple,
     terms: Terms,
@@ -45,8 +45,10 @@ def blocked_cem(
     """-> as `cem`, and then the normalised action[B,A]. `start` is z[B,Z], the reference and the proposals[B,1,C]."""
     (z, reference, proposals), (draws, noise), scales, table = start, randomness, planner[1], planner[4]
     (batch, size), count, particles, horizon = known.previous.shape, len(scales), noise.shape[4], table.shape[1]
-    distinct, rows, length = plant[4] if plant[3] else 1, particles * count, draws.shape[2]
-    out = np.empty((distinct, horizon + 1, len(plant[1][2]) + size + 3, -(-batch * rows // TILE) * TILE), np.float32)
+    distinct, rows, length = plant.distinct, particles * count, draws.shape[2]
+    out = np.empty(
+        (distinct, horizon + 1, len(plant.linear.drift) + size + 3, -(-batch * rows // TILE) * TILE), np.float32
+    )
     mean, std = np.zeros((batch, length), np.float32), np.full((batch, length), scales.mean(), np.float32)
     champion, top, scores = mean.copy(), np.empty(batch, np.float32), np.empty(count, np.float32)
     candidates, plans = (
@@ -62,9 +64,9 @@ def blocked_cem(
             project(terms, known, plans)
         unroll_arx(plant, known.preview, actor, z, plans, noise[iteration], out, np.bool_(True))
         pay(terms, known, out, rows)
-        totals = returns(out, plant[0], goal, optimism)[0]
+        totals = returns(out, plant.learned, goal, optimism)[0]
         for b in range(batch):
-            largest, violated = ZERO, violations(terms, known, plant[0][2][2], out, b, particles, count)
+            largest, violated = ZERO, violations(terms, known, plant.learned.inputs[2], out, b, particles, count)
             for n in range(count):
                 total = ZERO
                 for job in range(distinct * particles):

@@ -21,6 +21,7 @@ from rlloop.backends.kernels.simd import (
     splat,
     store,
 )
+from rlloop.backends.kernels.tables import Learned
 
 Array = np.ndarray
 
@@ -124,7 +125,7 @@ def draw(draws: Array, lanes: Array, noise: Array, i: int) -> Any:
 
 @kernel(nogil=True, error_model="numpy")
 def unroll(
-    model: tuple, actor: tuple, z: Array, actions: Array, noise: Array, out: Array, part: int, parts: int
+    model: Learned, actor: tuple, z: Array, actions: Array, noise: Array, out: Array, part: int, parts: int
 ) -> None:
     """Fill share `part` of `parts` of out[E,H+1,Z+A+3,M]: state, action, reward, end reward, terminated.
 
@@ -176,10 +177,10 @@ def unroll(
 
 @kernel(parallel=True)
 def unroll_threaded(
-    model: tuple, actor: tuple, z: Array, actions: Array, noise: Array, out: Array, threads: int
+    model: Learned, actor: tuple, z: Array, actions: Array, noise: Array, out: Array, threads: int
 ) -> None:
     params, sizes, inputs, targets, can_end, groups, grid, low, span = model  # a parallel loop takes no tuple of arrays
     actor_params, actor_sizes = actor
     for part in prange(threads):
-        again = (params, sizes, inputs, targets, can_end, groups, grid, low, span)
+        again = Learned(params, sizes, inputs, targets, can_end, groups, grid, low, span)
         unroll(again, (actor_params, actor_sizes), z, actions, noise, out, np.int64(part), threads)

@@ -6,9 +6,8 @@ from numba import njit
 from rlloop.backends.kernels.backprop import OPTIONS, Array, forward
 from rlloop.backends.kernels.caching import kernel
 from rlloop.backends.kernels.rollout import unroll
-from rlloop.backends.kernels.simd import TILE
-
-ZERO, ONE = np.float32(0), np.float32(1)
+from rlloop.backends.kernels.simd import ONE, TILE, ZERO
+from rlloop.backends.kernels.tables import Learned
 
 
 @njit(forceinline=True)
@@ -25,10 +24,10 @@ def _normalised(states: Array, inputs: Array, features: int) -> Array:
 
 
 @njit(forceinline=True)
-def _values(value: tuple, actor: tuple, model: tuple, states: Array, capped: bool) -> Array:
+def _values(value: tuple, actor: tuple, model: Learned, states: Array, capped: bool) -> Array:
     """states[E,Z+A+3,M] -> [E*M]"""
     params, sizes, norm, units, pessimism, for_search = value
-    inputs, groups = model[2], model[5]
+    inputs, groups = model.inputs, model.groups
     x, size = _normalised(states, inputs, sizes[0]), inputs.shape[1]
     rows, (centre, scale, low, high) = x.shape[2], (units[0], units[1], units[2], units[3])
     if not len(groups):
@@ -74,11 +73,11 @@ def _add_gaps(out: Array, h: int, inverse: Array, size: int, gaps: Array, mean: 
 
 
 @njit(forceinline=True)
-def returns(out: Array, model: tuple, goal: tuple, optimism: float) -> tuple[Array, Array]:
+def returns(out: Array, model: Learned, goal: tuple, optimism: float) -> tuple[Array, Array]:
     """out[E,H+1,Z+A+3,M] -> each particle's discounted rewards, and the discount of its value, both [E,M]."""
     discount, terminal_reward, forfeit, reward_scale = goal
     members, steps, features, stride = out.shape
-    targets, size = model[3], model[3].shape[1] - 2
+    targets, size = model.targets, model.targets.shape[1] - 2
     usual, spread = targets[0, size], targets[1, size]
     penalty, lost = usual - np.float32(3) * spread - np.float32(0.1) * abs(usual), forfeit * min(usual, ZERO)
     totals, weights = np.zeros((members, stride), np.float32), np.ones((members, stride), np.float32)
@@ -143,7 +142,7 @@ def draw_candidates(
 
 @kernel(**OPTIONS)
 def cem(
-    model: tuple,
+    model: Learned,
     actor: tuple,
     value: tuple,
     goal: tuple,

@@ -33,6 +33,7 @@ def _has_wide_registers() -> bool:
 
 # TILE rows times BLOCK outputs are summed at once, and must fit in the registers.
 TILE, BLOCK = (32, 8) if _has_wide_registers() else (16, 4)
+ZERO, ONE = np.float32(0), np.float32(1)
 
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), TILE), ir.VectorType(ir.IntType(32), TILE)
 

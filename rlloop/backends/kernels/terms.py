@@ -7,7 +7,8 @@ from numba import njit
 
 from rlloop.backends.kernels.backprop import OPTIONS, Array
 from rlloop.backends.kernels.caching import kernel
-from rlloop.backends.kernels.observer import ONE, ZERO, Float, whole_periods
+from rlloop.backends.kernels.observer import Float, whole_periods
+from rlloop.backends.kernels.simd import ONE, ZERO
 
 
 class Terms(NamedTuple):
