@@ -13,7 +13,7 @@ num_envs: 1
 device: auto
 backend: auto
 threads: 1
-discount: auto
+discount: 0.99
 terminal_reward: 0.0
 forfeit: true
 reward: null

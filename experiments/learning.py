@@ -77,9 +77,9 @@ SEEN = ("cartpole-swingup", "walker-walk")  # their presets were tuned, and the 
 SMALL_RENDER = "{height:84,width:84,camera_id:0,render_flag_overrides:{shadow:false,reflection:false}}"
 UNTUNED = {  # the env, its steps, seeds and episodes, and any overrides
     "half_cheetah": ("HalfCheetah-v5", 100_000, 3, 10, ""),
-    "untuned_hopper": ("Hopper-v5", 100_000, 2, 10, ""),
-    "walker": ("Walker2d-v5", 100_000, 2, 10, ""),
-    "ant": ("Ant-v5", 100_000, 2, 10, ""),
+    "untuned_hopper": ("Hopper-v5", 100_000, 3, 10, ""),
+    "walker": ("Walker2d-v5", 100_000, 3, 10, ""),
+    "ant": ("Ant-v5", 100_000, 3, 10, ""),
     "humanoid": ("Humanoid-v5", 100_000, 1, 10, ""),
     "swimmer": ("Swimmer-v5", 100_000, 1, 10, ""),
     "parking": ("highway_env:parking-v0", 50_000, 1, 20, ""),

@@ -24,10 +24,9 @@ OVERRIDABLE = [
         "eval": "every",
     }.items()
     for name in names.split()
-]
+] + ["discount"]
 # The files show these as `auto`.
 _UNTIL_SETTLED = {
-    "discount": 0.99,
     "planner.horizon": 20,
     "model.history": 1,
     "model.linear": False,

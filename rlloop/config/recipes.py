@@ -35,7 +35,6 @@ def budgets(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
     size = sizes.total
     width = 32 * _between(2, math.sqrt(1.2 * size), 4)
     return {
-        "discount": round(0.99**action_repeat, 4),
         "planner.horizon": _between(3, 100 / size, 20),
         "model.members": _between(2, 20 / size, 3),
         "model.hidden": [width] * _between(2, width / 40, 3),

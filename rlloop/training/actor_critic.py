@@ -21,6 +21,9 @@ GROUP = 8  # gradient steps whose targets are worked out at once
 _DELAY = 2  # of the critics' steps to each of the actor's (Fujimoto et al., 2018)
 _FOLLOW = 0.01  # the least that the target critics move towards the critics in a step
 _FOLLOW_CHOICES = 0.04  # with no gradient to climb, errors feed back less
+# After so many gradient steps the learning rate falls with the square root of their count, down to a share of itself.
+# At a constant rate, a policy that has learned to run keeps swinging between running and falling.
+_FULL_RATE_STEPS, _SLOWEST = 15_000, 0.2
 _MASKED = 0.1  # the masked choices' part of the critics' loss
 # Of a choice's regret, taken off its target, so that small gaps outlast errors (Bellemare et al., 2016).
 _WIDENING = 0.5
@@ -75,7 +78,8 @@ class ActorCriticLearner:
         # The targets move on about once for each pass over the rows, which is often while those are few.
         least = _FOLLOW_CHOICES if self.value.actions.groups else _FOLLOW
         self._follow.fill_(min(max(settings.batch_size / len(source), least), 1))
-        rates = falling_rates(self.pace * settings.learning_rate, steps, self._follow.device)
+        decay = max(_FULL_RATE_STEPS / max(done, _FULL_RATE_STEPS), _SLOWEST**2) ** 0.5
+        rates = falling_rates(decay * self.pace * settings.learning_rate, steps, self._follow.device)
         figures = []
         for real, some in self._experience.windows(source, rates, settings.batch_size, settings.horizon, rng, GROUP):
             figures.append(self.step(some, rng, optimism, share > 0, *real)[0].clone())

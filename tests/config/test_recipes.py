@@ -77,6 +77,24 @@ def test_a_reference_needs_a_key_that_has_its_value():
     assert "give discount a value" in refusal(*POINT, "+env.kwargs.gamma=${discount}")
 
 
+@pytest.mark.parametrize("repeat", [1, 4])
+def test_the_discount_is_for_each_decision(repeat):
+    assert settings(LEGS, f"env.action_repeat={repeat}").discount == 0.99
+
+
+def test_the_value_learning_rate_falls_with_the_root_of_its_steps_to_a_floor(monkeypatch):
+    buffer = ReplayBuffer(20, 1, 1)
+    buffer.add(np.arange(10.0), np.zeros(10), np.ones(10), np.arange(1.0, 11), False)
+    model, learner = build_learners(make_parts(states=1, action_space=spaces.Box(-1, 1, (1,))))
+    model.observe(Uniform(buffer))
+    first = []
+    monkeypatch.setattr(learner, "step", lambda rates, *_: first.append(float(rates[0])) or (torch.zeros(2),))
+    for steps in (0, 15_000, 60_000, 10**7):
+        learner.tensors()["critics.steps"].fill_(steps)
+        learner.update(Uniform(buffer), torch.Generator().manual_seed(0), 2)
+    assert np.array(first) / learner.settings.learning_rate == pytest.approx([1, 1, 0.5, 0.2])
+
+
 def test_only_a_task_that_asks_nothing_more_goes_without_a_search():
     grid = Sizes(16, 0, categorical=True)
     more = ([], ["move_cost=0.1"], ["planner._target_=toys.Constant"], ["value=none"])
