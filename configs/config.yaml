@@ -12,6 +12,7 @@ steps: 10_000
 num_envs: 1
 device: auto
 backend: auto
+precision: auto
 threads: 1
 discount: 0.99
 terminal_reward: 0.0

@@ -253,6 +253,7 @@ class Backend(Protocol):
     """
 
     name: str
+    precision: str = "float32"  # the lowest that its products use
     fixed_batch: bool  # whether each new batch size is costly
 
     def supports(self, model: Model, planner: str | None, problem: Any) -> bool:

@@ -100,6 +100,8 @@ def scramble(parts, seed=0):
     model.net.layers[-1][0].mul_(5)
     model.net.layers[-1][1][:, model.heads.end] = -0.2
     model.can_end.fill_(1)
+    if not model.nominal:
+        model.terminal_bounds[0, 0], model.terminal_bounds[1, -1] = -1.5, 2.0
     if model.arx:
         for tensor, size in ((model.arx.centre, 1), (model.arx.coefficients, 0.05), (model.arx.drift, 0.1)):
             tensor.copy_(torch.randn(tensor.shape, generator=rng) * size)

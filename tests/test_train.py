@@ -20,6 +20,7 @@ def test_pendulum_really_learns_and_the_run_shows_it(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")  # in a pipe, the progress bar is quiet
     assert "The run is in run" in result.stdout and "resume=run" in result.stdout
     summary = json.loads(Path("run/summary.json").read_text())
+    assert summary["precision"] == "float32"
     assert summary["eval_return"] > -220  # random actions get about -1200
     assert (summary["backend"], summary["steps"], summary["planner"], summary["finished"]) == (
         "fused",
@@ -57,6 +58,7 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
         ("steps=1,2", "sweep"),
         ("steps=(", "cannot read"),
         ("discount=2", "discount must be from 0 to 1"),
+        ("precision=bfloat16", "use auto or float32"),
         ("discount=nan", "finite number"),
         ("model.hidden=[8,0]", "model.hidden[1]"),
         ("planner.momentum=3", "planner.momentum"),

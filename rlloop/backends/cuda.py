@@ -25,6 +25,9 @@ class Trimmed(Backend):
 
     name, fixed_batch = "cuda_trimmed", False
 
+    def __init__(self, tf32: bool = True) -> None:
+        self._tf32 = tf32
+
     def supports(self, model: Model, planner: str | None, problem: Problem) -> bool:
         return is_built_in(model)
 
@@ -36,7 +39,10 @@ class Trimmed(Backend):
 
     def rollout(self, model: Ensemble, actions: Actions, value: ActorCritic | None) -> Rollout | None:
         """A plant's networks are too small for trimming to pay; it gains from the graph."""
-        return None if model.arx or type(value) not in VALUES else TrimmedRollout(model, actions, value)
+        if model.arx or type(value) not in VALUES:
+            return None
+        self.precision = "tf32" if self._tf32 else "float32"
+        return TrimmedRollout(model, actions, value, self._tf32)
 
 
 class Graphed(Trimmed):
@@ -44,8 +50,9 @@ class Graphed(Trimmed):
 
     name, fixed_batch = "cuda_graph", True
 
-    def __init__(self, device: torch.device, strict: bool) -> None:
+    def __init__(self, device: torch.device, strict: bool, tf32: bool = True) -> None:
         """A recording that fails is an error if `strict`. Otherwise that function runs unrecorded."""
+        super().__init__(tf32)
         self._device, self._strict = device, strict
 
     def supports(self, model: Model, planner: str | None, problem: Problem) -> bool:

@@ -38,6 +38,7 @@ class FusedRollout:
             model.inputs.tensors()["table"].numpy(),
             model.targets.tensors()["table"].numpy(),
             model.can_end.numpy(),
+            model.terminal_bounds.numpy(),
             np.array(actions.groups, np.int64),
             _grid(actions),
             LOG_STD_LOW,

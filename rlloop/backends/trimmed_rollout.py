@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -27,9 +27,10 @@ class TrimmedRollout:
     Means are not folded into the first layer, since TF32 would lose a small signal on a large offset.
     """
 
-    def __init__(self, model: Ensemble, actions: Actions, value: ActorCritic | None = None) -> None:
+    def __init__(self, model: Ensemble, actions: Actions, value: ActorCritic | None = None, tf32: bool = True) -> None:
         assert isinstance(model.net, MLP)
         self._model, self._layers, self._actions, self._value = model, model.net.layers, actions, value
+        self._precision = _tensor_cores if tf32 else nullcontext
         self._weights = []  # each [E,in+1,out+1], padded to whole tensor-core tiles
         for weight, _ in self._layers:
             members, n_out, n_in = weight.shape
@@ -56,7 +57,7 @@ class TrimmedRollout:
         if noise is not None:
             noise = (noise * (gain * math.exp(LOG_STD_LOW)))[..., None, :]
 
-        with _tensor_cores():
+        with self._precision():
             for h in range(horizon):
                 if actor:
                     own = actor(states[h].flatten(0, 3).T)[0, :n_action]
@@ -73,7 +74,8 @@ class TrimmedRollout:
         both = slice(heads.reward, heads.end_reward + 1)
         rewards = torch.addcmul(model.targets.mean[both], out[..., both], model.targets.std[both])
         states = torch.addcdiv(model.inputs.mean, states, model.inputs.inverse)
-        return Trajectories(states, chosen, rewards[..., 0], rewards[..., 1], (out[..., heads.end] > 0) * model.can_end)
+        ended = ((out[..., heads.end] > 0) * model.can_end).maximum(model.out_of_bounds(states[1:]))
+        return Trajectories(states, chosen, rewards[..., 0], rewards[..., 1], ended)
 
     def _fold(self) -> Tensor:
         """Done in every rollout, and so inside a graph, which then never sees stale weights. Gives the gain[Z]."""

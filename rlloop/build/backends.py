@@ -71,7 +71,8 @@ def backends(config: Config) -> list[Backend]:
         return [Fused(config.threads == 1 or max(config.model.hidden, default=0) <= _NARROW)]
     from rlloop.backends.cuda import Graphed, Trimmed
 
-    return [Graphed(device, strict=config.backend == "fused"), Trimmed()]
+    tf32 = config.precision == "auto"
+    return [Graphed(device, config.backend == "fused", tf32), Trimmed(tf32)]
 
 
 def verify_captured(config: Config, observation_space: Space, action_space: Space) -> None:
@@ -79,7 +80,8 @@ def verify_captured(config: Config, observation_space: Space, action_space: Spac
     from rlloop.backends.cuda import Graphed
 
     device, rng = device_of(config), np.random.default_rng(0)
-    fast, plain = (build(config, observation_space, action_space, one) for one in ([Graphed(device, True)], []))
+    graphed = Graphed(device, True, config.precision == "auto")
+    fast, plain = (build(config, observation_space, action_space, one) for one in ([graphed], []))
     assert fast.model is not None
     encoded = rng.standard_normal((65, len(fast.model.output(fast.model.inputs.mean))), np.float32)
     obs = fast.model.decode(torch.tensor(encoded[:3], device=device)).cpu().numpy()

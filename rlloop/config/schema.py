@@ -30,6 +30,7 @@ MAY_CHANGE = (
     "device",
     "buffer.device",
     "backend",
+    "precision",
     "threads",
     "env.parallel",
     "planner.deadline_ms",
@@ -184,6 +185,7 @@ class Config:
     num_envs: Annotated[Whole, within(1, 4096)]
     device: str
     backend: Literal["auto", "torch", "fused"]
+    precision: Literal["auto", "float32", "bfloat16"]
     threads: Annotated[Whole, within(1, 1024)]
     discount: Share
     terminal_reward: Number
@@ -288,6 +290,8 @@ def parse_config(tree: dict[str, Any]) -> Config:
         planner["others"] = {name: planner.pop(name) for name in list(planner) if name not in standard}
     config: Config = parse(Config, tree)
     config.auto = frozenset(auto)
+    if config.precision == "bfloat16":
+        raise UserError("precision=bfloat16 is not supported: use auto or float32")
     if config.model.kwargs and config.model.network is None:
         raise UserError("model.kwargs are for model.network, which is not set")
     if config.value.learner and not config.value.learned:

@@ -57,6 +57,7 @@ def _model(portable: Portable) -> Numbers:
     stack, noisy = model.observer.stack if model.observer else None, imagination.sample_noise
     runs = stack is not None or portable.parts.config.planner.horizon > 0
     consulted = runs and (noisy or model.consults_network())
+    ending = model.terminal_bounds.isfinite().any(0).nonzero()[:, 0]
     numbers = {
         "OBSERVED": portable.observed,
         "SIZE": model.state_size,
@@ -69,6 +70,7 @@ def _model(portable: Portable) -> Numbers:
         "NOISY": noisy,
         "VIEWS": consulted * (1 + bool(stack and stack.two_views)),
         "CAN_END": consulted and bool(model.can_end),
+        **{"ENDING": len(ending), "ENDING_PLACES": ending, "TERMINAL_BOUNDS": model.terminal_bounds[:, ending].T},
         "MODEL_LAYERS": len(model.net.layers),
         "MODEL_SIZES": model.net.sizes,
         "MODEL_PARAMS": model.net.params if consulted else _NOTHING,

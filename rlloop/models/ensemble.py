@@ -77,6 +77,8 @@ class Ensemble(Model):
         net.shift(start)
         self.inputs, self.targets = Moments(stack.size, self.device), Moments(self.heads.targets, self.device)
         self.can_end = zeros(1)  # off until the data holds a termination, or the planner would hunt for false ones
+        # A state[Z] below the first row or above the second is an end too, whatever the termination head says.
+        self.terminal_bounds = self.can_end.new_tensor([[-torch.inf], [torch.inf]]).repeat(1, stack.size)
         self.reward_scale, self.trust = zeros(()) + 1, zeros(()) + (self.nominal is None)
 
     @property
@@ -85,7 +87,9 @@ class Ensemble(Model):
 
     def tensors(self) -> dict[str, Tensor]:
         own = self.net.tensors() | self.stack.tensors() | {"can_end": self.can_end, "reward_scale": self.reward_scale}
-        own |= {"trust": self.trust, "errors": self.errors} if self.nominal else {}
+        own |= (
+            {"trust": self.trust, "errors": self.errors} if self.nominal else {"terminal_bounds": self.terminal_bounds}
+        )
         parts = {name: getattr(self, name) for name in ("encoder", "arx", "physics", "inputs", "targets")}
         return own | nest(**{name: part.tensors() for name, part in parts.items() if part})
 
@@ -134,7 +138,14 @@ class Ensemble(Model):
             nothing = z.new_zeros(z.shape[:2])
             learned = Prediction(nothing[..., None], nothing, nothing, nothing)
         change = self.nominal(z, action) + learned.state if self.nominal else learned.state
-        return learned._replace(state=self.stack.advance(z, change, action))
+        state = self.stack.advance(z, change, action)
+        ended = learned.terminated if self.nominal else learned.terminated.maximum(self.out_of_bounds(state))
+        return learned._replace(state=state, terminated=ended)
+
+    def out_of_bounds(self, z: Tensor) -> Tensor:
+        """z[*,Z] -> [*], 0 or 1"""
+        low, high = self.terminal_bounds
+        return ((z < low) | (z > high)).any(-1) * self.can_end
 
     def consults_network(self) -> bool:
         """The network is most of the cost, and beside a nominal model it often has no weight."""

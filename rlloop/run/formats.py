@@ -10,7 +10,17 @@ from torch.nn.functional import pad
 
 VERSION = 7
 # Parts that an older checkpoint may lack. They start afresh, and the rows to come fill them.
-NEWER = ("intervals", "calibration", "idling", "expansion", "regularisation", "predictability", "cost", "masked")
+NEWER: tuple[str, ...] = (
+    "intervals",
+    "calibration",
+    "idling",
+    "expansion",
+    "regularisation",
+    "predictability",
+    "cost",
+    "masked",
+)
+NEWER += ("terminal_bounds",)
 REMOVED = ["planner.force_offsets", "explore.episodes", "explore.reach"]
 REMOVED += [f"value.{name}" for name in ("real_weight", "kind", "candidates", "nudge", "restraint")]
 # Before format 7 these keys served other losses, so a run goes on with today's.
@@ -84,7 +94,7 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     sections = {section: keys | config.get(section, {}) for section, keys in added.items()}
     for section, _, name in (key.partition(".") for key in REMOVED):
         sections[section].pop(name, None)
-    return {"move_cost": [0.0], "forfeit": False, "start_from": None} | config | sections
+    return {"move_cost": [0.0], "forfeit": False, "start_from": None, "precision": "auto"} | config | sections
 
 
 def _rename(contents: dict[str, Any]) -> None:

@@ -32,6 +32,7 @@ def summarise(parts: Parts, task: Task, trainer: Trainer) -> dict[str, Any]:
         "import_seconds": IMPORT_SECONDS,
         "device": str(parts.agent.device),
         "backend": parts.backend.name,
+        "precision": parts.backend.precision,
         "versions": {name: _version(name) for name in _PACKAGES},
     }
 

@@ -13,6 +13,7 @@ from rlloop.training.experience import Experience
 from rlloop.training.losses import GAUSSIAN, dynamics_loss
 from rlloop.training.optimiser import falling_rates
 from rlloop.training.predictability import Predictability
+from rlloop.training.terminal_bounds import TerminalBounds
 
 _END_SHARE = 16  # up to one row in this many is drawn from the terminations and the steps just before them
 _TABULATED = 2**23  # floats that are kept for a round
@@ -34,12 +35,15 @@ class DynamicsLearner:
         self._batch_size, self._learning_rate, self._loss = batch_size, learning_rate, loss
         self.pace = 1.0  # the share of the learning rate in use
         self._chunk = experience.chunk
+        # A plant's noisy readings and a picture's drifting code have no sharp edge.
+        self._bounds = None if model.nominal or model.encoder else TerminalBounds(model, experience)
         self._optimiser = backend.optimiser(model.net, weight_decay)
         self.kernel = backend.steps(loss)
         self.step = backend.compile(self._step, [model.net.params, *self.tensors().values()])
 
     def tensors(self) -> dict[str, Tensor]:
-        return nest(adam=self._optimiser.tensors(), predictability=self.predictability.tensors())
+        own = nest(adam=self._optimiser.tensors(), predictability=self.predictability.tensors())
+        return own | (nest(terminal_bounds=self._bounds.tensors()) if self._bounds else {})
 
     def state_dict(self) -> dict[str, Any]:
         """What it keeps besides tensors of fixed shapes."""
@@ -57,6 +61,8 @@ class DynamicsLearner:
             model.inputs.update(steps.states)
             model.targets.update(targets, weights)
             model.can_end.copy_(torch.maximum(model.can_end, steps.dones.max()))
+            if self._bounds:
+                self._bounds.observe(steps)
         if not model.nominal:  # a plant's sensor noise is its observer's business
             self.predictability.reweigh()
         mean, std = model.targets.mean[heads.reward].abs(), model.targets.std[heads.reward]
@@ -89,7 +95,10 @@ class DynamicsLearner:
     def update(self, source: Sampler, rng: Generator, steps: int, optimism: float = 0.0) -> Metrics:
         """Each member gets its own batches."""
         members, batch = self._model.members, self._batch_size
-        ends, source = source.near_ends(), self._experience.focused(source, rng)
+        ends = source.near_ends()
+        if self._bounds:
+            self._bounds.fit(source, ends)
+        source = self._experience.focused(source, rng)
         end_rows = min(len(ends), batch // _END_SHARE)
         rates = falling_rates(self.pace * self._learning_rate, steps, self._model.device)
         total = rates.new_zeros(())

@@ -3,6 +3,7 @@
 import gc
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -270,6 +271,21 @@ def test_nothing_process_wide_is_touched_while_a_thread_learns(monkeypatch, capt
     assert not recordings and precisions and "tf32" not in precisions
     agent.predict(np.zeros((3, 2)))
     assert recordings and "tf32" in precisions
+
+
+@pytest.mark.parametrize(("asked", "ran"), [("auto", "tf32"), ("float32", "float32")])
+def test_the_summary_names_the_precision_that_ran(asked, ran, monkeypatch):
+    bmm, seen = torch.bmm, set()
+    monkeypatch.setattr(backends, "device_of", lambda config: SimpleNamespace(type="cuda"))
+    chosen = backends.backends(make_parts(f"precision={asked}", "backend=auto").config)[-1]
+    monkeypatch.undo()
+    monkeypatch.setattr(backends, "backends", lambda config: [chosen])
+    monkeypatch.setattr(
+        torch, "bmm", lambda *a, **k: seen.add(torch.backends.cuda.matmul.fp32_precision) or bmm(*a, **k)
+    )
+    rlloop.learn(None, [*POINT, f"precision={asked}", "hydra.run.dir=run"])
+    assert json.loads(Path("run/summary.json").read_text())["precision"] == ran
+    assert ("tf32" in seen) == (ran == "tf32")
 
 
 def test_a_failed_capture_never_had_the_callers_generator(monkeypatch):

@@ -66,7 +66,7 @@ def unroll_arx(
 ) -> None:
     """As `unroll`. `out` has the distinct members alone, and preview[B,H,O] may be empty."""
     model, arx, narx, learned, members, _ = plant
-    params, sizes, inputs, targets, can_end, groups, grid, log_std_low, log_std_span = model
+    params, sizes, inputs, targets, can_end, _, groups, grid, log_std_low, log_std_span = model
     centre, coefficients, drift, trust, moving, kept, spans, views, edge, history = arx
     _, _, horizon, n_action = actions.shape
     distinct, _, features, stride = out.shape

@@ -132,7 +132,7 @@ def unroll(
     z is [B,Z], actions [B,N,H,A] and noise [H,E,B,P,Z], or empty along H for none. M is B*P*N, rounded up
     to whole tiles. `actor` is empty for an open-loop rollout.
     """
-    params, sizes, inputs, targets, can_end, groups, grid, log_std_low, log_std_span = model
+    params, sizes, inputs, targets, can_end, bounds, groups, grid, log_std_low, log_std_span = model
     _, _, horizon, n_action = actions.shape
     members, _, features, stride = out.shape
     n_state, noisy = z.shape[1], len(noise) > 0
@@ -158,16 +158,19 @@ def unroll(
                 store(out, at + i * stride, load(x, i * TILE))
 
             forward(params, sizes, members, member, n_state + 3 + noisy * n_state, x, work, y)
+            ended = if_greater(load(y, (n_state + 2) * TILE), splat(0.0), splat(can_end[0]), splat(0.0))
             for i in range(n_state):
                 change = load(y, i * TILE)
                 if noisy:
                     log_std = gated(splat(log_std_span), load(y, (n_state + 3 + i) * TILE)) + splat(log_std_low)
                     change = fma(exp(log_std, 1.0, 0.0), draw(draws, lanes, noise[h, member], i), change)
-                store(state, i * TILE, load(state, i * TILE) + fma(change, splat(targets[1, i]), splat(targets[0, i])))
+                value = load(state, i * TILE) + fma(change, splat(targets[1, i]), splat(targets[0, i]))
+                store(state, i * TILE, value)
+                ended = if_greater(splat(bounds[0, i]), value, splat(can_end[0]), ended)
+                ended = if_greater(value, splat(bounds[1, i]), splat(can_end[0]), ended)
             for i in range(n_state, n_state + 2):
                 reward = fma(load(y, i * TILE), splat(targets[1, i]), splat(targets[0, i]))
                 store(out, at + (n_action + i) * stride, reward)
-            ended = if_greater(load(y, (n_state + 2) * TILE), splat(0.0), splat(can_end[0]), splat(0.0))
             store(out, at + (features - 1) * stride, ended)
             at += features * stride
 
@@ -179,8 +182,9 @@ def unroll(
 def unroll_threaded(
     model: Learned, actor: tuple, z: Array, actions: Array, noise: Array, out: Array, threads: int
 ) -> None:
-    params, sizes, inputs, targets, can_end, groups, grid, low, span = model  # a parallel loop takes no tuple of arrays
+    # A parallel loop takes no tuple of arrays.
+    params, sizes, inputs, targets, can_end, bounds, groups, grid, low, span = model
     actor_params, actor_sizes = actor
     for part in prange(threads):
-        again = Learned(params, sizes, inputs, targets, can_end, groups, grid, low, span)
+        again = Learned(params, sizes, inputs, targets, can_end, bounds, groups, grid, low, span)
         unroll(again, (actor_params, actor_sizes), z, actions, noise, out, np.int64(part), threads)

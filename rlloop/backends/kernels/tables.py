@@ -15,6 +15,7 @@ class Learned(NamedTuple):
     inputs: Array  # [3,Z] means, deviations and their inverses
     targets: Array  # [3,T] the same
     can_end: Array  # [1]
+    terminal_bounds: Array  # [2,Z]
     groups: Array  # the count of each discrete action's choices
     grid: Array  # [3,A] centres, half-widths and whether they are whole; empty where a Box needs no rounding
     log_std_low: float

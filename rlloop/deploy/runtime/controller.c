@@ -322,6 +322,10 @@ static void step(int member, float *z, const float *u, const float *noise, float
             LANE AT(earlier, i) = i < INPUTS ? AT(u, i) : AT(earlier, i - INPUTS);
     }
     EACH(o, PREDICTED) LANE AT(z, o) += NOMINAL ? MOVING[o] * AT(change, o) : AT(change, o);
+    EACH(i, ENDING) LANE {
+        float value = AT(z, ENDING_PLACES[i]);
+        if (value < TERMINAL_BOUNDS[2 * i] || value > TERMINAL_BOUNDS[2 * i + 1]) AT(heads, 2) = CAN_END;
+    }
     EACH(o, OBSERVED * COLOURED) LANE AT(z, SIZE - ESTIMATES + o) *= NOISE_KEPT[o];
 }
 
