@@ -274,7 +274,7 @@ def test_nothing_process_wide_is_touched_while_a_thread_learns(monkeypatch, capt
 
 
 @pytest.mark.parametrize(("asked", "ran"), [("auto", "tf32"), ("float32", "float32")])
-def test_the_summary_names_the_precision_that_ran(asked, ran, monkeypatch):
+def test_the_summary_names_the_precision_that_ran(asked, ran, monkeypatch, tmp_path):
     bmm, seen = torch.bmm, set()
     monkeypatch.setattr(backends, "device_of", lambda config: SimpleNamespace(type="cuda"))
     chosen = backends.backends(make_parts(f"precision={asked}", "backend=auto").config)[-1]
@@ -283,8 +283,8 @@ def test_the_summary_names_the_precision_that_ran(asked, ran, monkeypatch):
     monkeypatch.setattr(
         torch, "bmm", lambda *a, **k: seen.add(torch.backends.cuda.matmul.fp32_precision) or bmm(*a, **k)
     )
-    rlloop.learn(None, [*POINT, f"precision={asked}", "hydra.run.dir=run"])
-    assert json.loads(Path("run/summary.json").read_text())["precision"] == ran
+    rlloop.learn(None, [*POINT, f"precision={asked}", f"hydra.run.dir={tmp_path}"])
+    assert json.loads((tmp_path / "summary.json").read_text())["precision"] == ran
     assert ("tf32" in seen) == (ran == "tf32")
 
 
