@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 VERSION = 7
 # Parts that an older checkpoint may lack. They start afresh, and the rows to come fill them.
-NEWER: tuple[str, ...] = (
+NEWER = (
     "intervals",
     "calibration",
     "idling",
@@ -19,8 +19,8 @@ NEWER: tuple[str, ...] = (
     "predictability",
     "cost",
     "masked",
+    "terminal_bounds",
 )
-NEWER += ("terminal_bounds",)
 REMOVED = ["planner.force_offsets", "explore.episodes", "explore.reach"]
 REMOVED += [f"value.{name}" for name in ("real_weight", "kind", "candidates", "nudge", "restraint")]
 # Before format 7 these keys served other losses, so a run goes on with today's.

@@ -22,7 +22,6 @@ _DELAY = 2  # of the critics' steps to each of the actor's (Fujimoto et al., 201
 _FOLLOW = 0.01  # the least that the target critics move towards the critics in a step
 _FOLLOW_CHOICES = 0.04  # with no gradient to climb, errors feed back less
 # After so many gradient steps the learning rate falls with the square root of their count, down to a share of itself.
-# At a constant rate, a policy that has learned to run keeps swinging between running and falling.
 _FULL_RATE_STEPS, _SLOWEST = 15_000, 0.2
 _MASKED = 0.1  # the masked choices' part of the critics' loss
 # Of a choice's regret, taken off its target, so that small gaps outlast errors (Bellemare et al., 2016).

@@ -11,9 +11,7 @@ from rlloop.protocols import Sampler, Steps
 from rlloop.training.experience import Experience
 
 _EVIDENCE = 3  # ends that a threshold must explain, beyond those that better ones do
-_UNEXPLAINED = (
-    0.2  # the share of ends that all may leave. Past it, episodes end by some other rule, and there are none.
-)
+_UNEXPLAINED = 0.2  # if thresholds leave a larger share of the ends, some other rule is at work, and none is kept
 
 
 class TerminalBounds:
