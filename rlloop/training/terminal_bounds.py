@@ -38,7 +38,10 @@ class TerminalBounds:
             for piece in source.pieces(chunk):
                 self.observe(self._experience.encoded(piece))
             self._scanned.fill_(1)
-        if not len(near_ends):
+        low, high = self._model.terminal_bounds[:, :observed]
+        if not len(near_ends):  # any thresholds are from rows that are gone, or from an earlier run
+            low.masked_fill_(self._extremes[:observed] > -low, -torch.inf)
+            high.masked_fill_(self._extremes[observed:] > high, torch.inf)
             return
         steps = self._experience.encoded(next(iter(near_ends.pieces(chunk))))  # thousands are plenty
         ends = self._signed(steps.next_states[(steps.known & (steps.dones > 0))[:, 0]])
@@ -50,7 +53,6 @@ class TerminalBounds:
             left &= ~past[:, column]
         if left.sum() > _UNEXPLAINED * len(ends):
             thresholds.fill_(torch.inf)
-        low, high = self._model.terminal_bounds[:, :observed]
         low.copy_(-thresholds[:observed])
         high.copy_(thresholds[observed:])
 

@@ -62,3 +62,12 @@ def test_a_step_past_a_threshold_ends_before_the_head_has_learned_anything():
     model, _ = fitted(walks(box, 0))
     z = torch.tensor([[0.0, 0, 0], [3, 0, 0], [0, -3, 0], [0, 3, 0]]).expand(model.members, -1, -1)
     assert model.step(z, torch.zeros(model.members, 4, 1)).terminated[0].tolist() == [0, 1, 1, 0]
+
+
+def test_an_inherited_threshold_gives_way_before_any_episode_has_ended():
+    buffer = ReplayBuffer(10, 3, 1)
+    buffer.add([0, 0, 0], [0], 1, [2, -2, 0], False)
+    model, learner = fitted(buffer)
+    model.terminal_bounds.copy_(torch.tensor([[-1.0] * 3, [1.0] * 3]))
+    learner.update(Uniform(buffer), torch.Generator().manual_seed(0), 1)
+    assert model.terminal_bounds.tolist() == [[-1, -np.inf, -1], [np.inf, 1, 1]]
