@@ -1,4 +1,4 @@
-"""Learning curves, seed by seed: python -m experiments.learning SUITE [SUITE ...] [--jobs 2] [--again]
+"""Learning curves, seed by seed: python -m experiments.learning SUITE [SUITE ...] [--jobs 2] [--only TRIAL] [--again]
 
 Each finished run's result is kept at once. Started again, it skips those, and continues the runs that it had begun.
 """
@@ -74,6 +74,7 @@ HELD_OUT = (  # never tune on these
     "walker-stand",
 )
 SEEN = ("cartpole-swingup", "walker-walk")  # their presets were tuned, and the recipe grew out of those
+UNSTEADY = ("finger-spin", "hopper-stand")  # their seeds differ most, so they get a third
 SMALL_RENDER = "{height:84,width:84,camera_id:0,render_flag_overrides:{shadow:false,reflection:false}}"
 UNTUNED = {  # the env, its steps, seeds and episodes, and any overrides
     "half_cheetah": ("HalfCheetah-v5", 100_000, 3, 10, ""),
@@ -144,7 +145,7 @@ SUITES = {
         for name, (env, steps, seeds, episodes, more) in UNTUNED.items()
     },
     **{
-        name: {task: Trial(control(task), quarters(100_000), 1, 10) for task in tasks}
+        name: {task: Trial(control(task), quarters(100_000), 2 + (task in UNSTEADY), 10) for task in tasks}
         for name, tasks in {"tuning": TUNING, "seen": SEEN, "held_out": HELD_OUT}.items()
     },
     "taxi": {
@@ -210,17 +211,23 @@ def run(suite: str, name: str, seed: int) -> dict[str, Any]:
     return {"name": name, "seed": seed} | result | costs | extra
 
 
+def finished(suite: str) -> list[dict[str, Any]]:
+    return read(suite) if (RESULTS / f"{suite}.jsonl").exists() else []
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--seeds", type=int, default=100, help="at most this many of each trial")
+    parser.add_argument("--only", nargs="+", metavar="TRIAL", help="such as cheetah-run")
     parser.add_argument("--again", action="store_true", help="first discard the suites' results and runs")
     args = parser.parse_args()
     for suite in args.suites if args.again else ():
         (RESULTS / f"{suite}.jsonl").unlink(missing_ok=True)
         shutil.rmtree(UNDER_WAY / suite, ignore_errors=True)
-    rows = {suite: read(suite) if (RESULTS / f"{suite}.jsonl").exists() else [] for suite in args.suites}
+    if unknown := set(args.only or ()) - {name for suite in args.suites for name in SUITES[suite]}:
+        parser.error(f"these suites have no trial {', '.join(sorted(unknown))}")
     failures = []
     with ProcessPoolExecutor(args.jobs, get_context("spawn"), max_tasks_per_child=1) as pool:
         jobs = {
@@ -228,15 +235,16 @@ def main() -> None:
             for suite in args.suites
             for name, trial in SUITES[suite].items()
             for seed in range(min(trial.seeds, args.seeds))
-            if not any((row["name"], row["seed"]) == (name, seed) for row in rows[suite])
+            if name in (args.only or [name])
+            and not any((row["name"], row["seed"]) == (name, seed) for row in finished(suite))
         }
         for job in as_completed(jobs):
             suite, name, seed = jobs[job]
             if job.exception():  # the other runs go on
                 failures.append(f"{suite}, {name}, seed {seed}: {job.exception()!r}")
                 continue
-            rows[suite].append(shown(job.result()))
-            save(suite, sorted(rows[suite], key=lambda row: (list(SUITES[suite]).index(row["name"]), row["seed"])))
+            rows = [*finished(suite), shown(job.result())]  # read anew, since another process may have added some
+            save(suite, sorted(rows, key=lambda row: (list(SUITES[suite]).index(row["name"]), row["seed"])))
     sys.exit("\n".join(failures) or None)
 
 
