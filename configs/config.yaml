@@ -89,7 +89,7 @@ model:
   members: auto
   hidden: auto
   particles: 1
-  sample_noise: false
+  sample_noise: null
   updates: 2.0
   taper: auto
   batch_size: 128

@@ -9,6 +9,7 @@ from rlloop.envs.actions import Actions
 from rlloop.problem.costs import Transition
 from rlloop.problem.problem import Problem
 from rlloop.protocols import Context, Model, Rollout, Trajectories
+from rlloop.support.machine import readable
 
 NO_CONTEXT = Context()
 
@@ -22,12 +23,21 @@ class Imagination:
     reference: Rollout  # runs where gradients are asked for
     output_rollout: Rollout  # its states may hold only the observation
     particles: int = 1
-    sample_noise: bool = False
+    sample_noise: bool | Tensor = False  # or a flag[1] of 0 or 1, which may change in place
+
+    @property
+    def noisy(self) -> bool:
+        """Whether to draw noise. A flag on a GPU is not read, and scales the noise instead."""
+        flag = self.sample_noise
+        return (isinstance(flag, Tensor) and not readable(flag)) or bool(flag)
 
     def noise(self, z: Tensor, horizon: int, rng: Generator) -> Tensor | None:
         """[H,E,B,P,Z]. Candidates share these common random numbers, so noise cancels out of their ranking."""
+        if not self.noisy:
+            return None
         shape = (horizon, self.model.members, z.shape[0], self.particles, z.shape[1])
-        return torch.randn(shape, generator=rng, dtype=z.dtype, device=z.device) if self.sample_noise else None
+        noise = torch.randn(shape, generator=rng, dtype=z.dtype, device=z.device)
+        return noise * self.sample_noise if isinstance(self.sample_noise, Tensor) else noise
 
     def unroll(
         self,

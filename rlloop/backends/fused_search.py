@@ -58,7 +58,7 @@ class FusedSearch:
         self, z: Tensor, rounds: int, horizon: int, rng: Generator
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         planner, imagination, (batch, size) = self._planner, self._imagination, z.shape
-        count, noisy = planner._population, imagination.sample_noise
+        count, noisy = planner._population, imagination.noisy
         draws = array(planner._noise.draw(batch, rounds * count, rng))[:, :, :horizon]
         draws = np.ascontiguousarray(draws).reshape(batch, rounds * count, -1)
         ties = np.zeros((rounds if imagination.actions.groups else 0, batch, count, draws.shape[2]), np.float32)

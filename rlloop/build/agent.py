@@ -26,6 +26,7 @@ from rlloop.build.user_code import Checked, make_planner
 from rlloop.config.schema import Config
 from rlloop.data.roles import Roles
 from rlloop.envs.actions import BoxActions, make_actions
+from rlloop.models.ensemble import Ensemble
 from rlloop.models.intervals import Intervals
 from rlloop.models.known import KnownDynamics
 from rlloop.planners._names import NAMES
@@ -96,7 +97,7 @@ def build(
             value = (DiscreteActorCritic if actions.groups else ActorCritic)(learned, actions, *settings)
         if config.forfeit and not config.terminal_reward and problem.learned_reward:
             problem = replace(problem, forfeit=learned.forfeit)
-    reference, noisy = ReferenceRollout(model, actions, value), config.model.sample_noise and learned is not None
+    reference, noisy = ReferenceRollout(model, actions, value), _sample_noise(config.model.sample_noise, learned)
     rollout = backend.rollout(model, actions, value) or reference
     outputs = backend.output_rollout(model, actions) or rollout
     imagination = Imagination(model, actions, problem, rollout, reference, outputs, config.model.particles, noisy)
@@ -120,6 +121,14 @@ def build(
         functions,
         cost,
     )
+
+
+def _sample_noise(setting: bool | None, model: Ensemble | None) -> bool | Tensor:
+    """By default, once an episode has terminated: a plan on the mean alone takes no account of that risk."""
+    if model is None or setting is not None:
+        return model is not None and bool(setting)
+    # Independent noise on each column does not describe a state that holds its own past, or a picture's code.
+    return model.can_end if model.history == 1 and not (model.nominal or model.encoder) else False
 
 
 def _search(config: Config, objective: ExpectedReturn, violations: Violations, backend: Backend) -> Search:

@@ -108,7 +108,7 @@ def build_learners(
     if model.nominal:
         arguments = (model, parts.agent.imagination, config.planner.horizon, *settings)
         if isinstance(model.arx, NARX) and parts.intervals:
-            return PredictorLearner(parts.intervals, m.sample_noise, *arguments), value
+            return PredictorLearner(parts.intervals, bool(m.sample_noise), *arguments), value
         return NominalLearner(*arguments), value
     return DynamicsLearner(model, *settings), value
 

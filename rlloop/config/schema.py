@@ -93,7 +93,7 @@ class ModelConfig:
     members: Annotated[Whole, within(1, 1024)]
     hidden: Widths
     particles: Positive
-    sample_noise: StrictBool
+    sample_noise: StrictBool | None
     updates: Annotated[Number, within(0, 10_000)]
     taper: Count
     batch_size: Positive

@@ -54,7 +54,7 @@ def numbers_of(portable: Portable) -> Numbers:
 def _model(portable: Portable) -> Numbers:
     model, imagination = portable.parts.model, portable.parts.agent.imagination
     assert model is not None and isinstance(model.net, MLP)
-    stack, noisy = model.observer.stack if model.observer else None, imagination.sample_noise
+    stack, noisy = model.observer.stack if model.observer else None, imagination.noisy
     runs = stack is not None or portable.parts.config.planner.horizon > 0
     consulted = runs and (noisy or model.consults_network())
     ending = model.terminal_bounds.isfinite().any(0).nonzero()[:, 0]

@@ -58,7 +58,8 @@ class Portable(torch.nn.Module):
         if isinstance(actions, DiscreteActions) and actions._hidden.any():
             raise UserError(f"the choices of {actions.space} do not fit in float32")
         if model is not None:  # the weights are final, and a trace cannot read them
-            consulted = model.consults_network()
+            imagination, consulted = self.parts.agent.imagination, model.consults_network()
+            imagination.sample_noise = imagination.noisy
             model.consults_network = lambda: consulted  # type: ignore[method-assign]
             if isinstance(model.arx, NARX):
                 nonlinear = model.arx.nonlinear()

@@ -40,4 +40,4 @@ def select_history(config: Config, buffer: ReplayBuffer, actions: Actions) -> di
     suits = small and not (actions.groups or steps.dones.any()) and (found.noisy or not config.dataset)
     if found.slow and suits and ("model.linear" in config.auto or config.model.linear):
         return {"model.linear": True, "signals.disturbances": list(found.held), "signals.max_missing": None}
-    return {"model.history": found.history, "model.sample_noise": False} if found.history > 1 else {}
+    return {"model.history": found.history} if found.history > 1 else {}

@@ -59,6 +59,37 @@ def test_every_member_and_particle_scores_every_candidate(backend):
         assert (objective(unroll()) > before).all()
 
 
+@pytest.mark.parametrize(
+    ("setting", "before", "after"),
+    [
+        ("model.sample_noise=null", False, True),
+        ("model.sample_noise=false", False, False),
+        ("model.sample_noise=true", True, True),
+        ("model.history=2 model.linear=false", False, False),
+        ("model.linear=true", False, False),
+    ],
+)
+def test_plans_sample_noise_once_an_episode_has_terminated(setting, before, after):
+    parts = scramble(make_parts(*setting.split()))
+    z, actions = torch.zeros(1, parts.model.state_size), torch.rand(1, 4, 2, 2)
+
+    def varies():
+        unroll = parts.agent.imagination.unroll
+        return not torch.equal(*(unroll(z, actions, torch.Generator().manual_seed(seed)).states for seed in (0, 1)))
+
+    assert varies() == after
+    parts.model.can_end.zero_()
+    assert varies() == before
+
+
+def test_a_flag_that_cannot_be_read_scales_the_noise(monkeypatch):
+    parts, z = make_parts(), torch.zeros(1, 3)
+    monkeypatch.setattr("rlloop.agent.imagination.readable", lambda tensor: False)
+    assert not parts.agent.imagination.noise(z, 2, torch.Generator()).any()
+    parts.model.can_end.fill_(1)
+    assert parts.agent.imagination.noise(z, 2, torch.Generator()).all()
+
+
 def test_disagreement_moves_returns_only_when_asked():
     agent = scramble(make_parts()).agent
     imagination, objective = agent.imagination, agent.objective
