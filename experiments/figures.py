@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from experiments.common import HERE, read, scratch, train
+from experiments.learning import finished
 from rlloop.results.published import read_published
 
 IMAGES = HERE.parent / "docs/images"
@@ -45,9 +46,10 @@ def ablation() -> None:
 
 
 def control() -> None:
-    suites = [read(suite) for suite in ("half_cheetah", "untuned_hopper", "walker", "ant", "humanoid")]
+    names = ("half_cheetah", "untuned_hopper", "walker", "ant", "humanoid")
+    suites = [rows for name in names if (rows := finished(name))]
     published = read_published(PUBLISHED, [rows[0]["name"] for rows in suites])
-    page = Figure((12, 2.8), layout="constrained")
+    page = Figure((2.4 * len(suites), 2.8), layout="constrained")
     for axes, rows in zip(page.subplots(1, len(suites)), suites, strict=True):
         for row in rows:
             steps, _, returns = np.array(row["curve"]).T
@@ -62,13 +64,15 @@ def control() -> None:
 
 
 def whole_suite() -> None:
-    """Each DeepMind Control task's final return, beside published scores."""
-    groups = {"never tuned on": read("held_out"), "tuned on": read("tuning") + read("seen")}
-    page = Figure((11, 3.6), layout="constrained")
+    """Each DeepMind Control task's mean final return, beside published scores."""
+    groups = {"never tuned on": finished("held_out"), "tuned on": finished("tuning") + finished("seen")}
+    tasks = max(len({row["name"] for row in rows}) for rows in groups.values())
+    page = Figure((11, 1.3 + 0.22 * tasks), layout="constrained")
     for axes, (title, rows) in zip(page.subplots(1, 2), groups.items(), strict=True):
-        finals = dict(sorted(((row["name"], row["curve"][-1][2]) for row in rows), key=lambda pair: pair[1]))
+        means = {row["name"]: np.mean([r["curve"][-1][2] for r in rows if r["name"] == row["name"]]) for row in rows}
+        finals = dict(sorted(means.items(), key=lambda pair: pair[1]))
         scores = [dict(own) for own in read_published(PUBLISHED, finals).values()]
-        axes.barh(list(finals), list(finals.values()), 0.6, color="C0", alpha=0.6, label="rlloop, one seed")
+        axes.barh(list(finals), list(finals.values()), 0.6, color="C0", alpha=0.6, label="rlloop")
         axes.plot([max(own.values()) for own in scores], list(finals), "d", color="C1", label="best published")
         for method, marker in (("TD-MPC2", "x"), ("SAC", ".")):
             axes.plot([own[method] for own in scores], list(finals), marker, color="black", label=method)

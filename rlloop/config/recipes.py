@@ -30,12 +30,15 @@ class Sizes(NamedTuple):
         return cls(size, actions, not (actions or pictures) and is_discrete(observation_space), pictures)
 
 
-def budgets(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
-    """A larger task gets wider networks and a longer warm-up, and pays for them with members and with its horizon."""
+def budgets(sizes: Sizes, action_repeat: int, history: int) -> dict[str, Any]:
+    """A larger task gets wider networks and a longer warm-up, and pays for them with members and with its horizon.
+
+    Critics of a state with a history are less accurate, and a long search would mostly find their errors.
+    """
     size = sizes.total
     width = 32 * _between(2, math.sqrt(1.2 * size), 4)
     return {
-        "planner.horizon": _between(3, 100 / size, 20),
+        "planner.horizon": max(_between(3, 100 / size, 20) // history, 3),
         "model.members": _between(2, 20 / size, 3),
         "model.hidden": [width] * _between(2, width / 40, 3),
         "value.hidden": [width, width],

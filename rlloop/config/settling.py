@@ -39,7 +39,7 @@ def settle(
         found = found | {"signals.weights": weights}
         begun.pop("signals.weights", None)
     linear = config.model.history > 1 or config.limits.on_state or config.model.physics is not None
-    recipe = budgets(sizes, config.env.action_repeat) | {"model.linear": linear}
+    recipe = budgets(sizes, config.env.action_repeat, found.get("model.history", 1)) | {"model.linear": linear}
     valued = config.following(plant).value.learned
     recipe |= {} if valued else {"planner.horizon": HORIZON_ALONE}
     recipe |= categorical_recipe(config.needs_search) if sizes.categorical else {}

@@ -67,6 +67,14 @@ def test_a_mass_in_full_view_is_no_plant_for_bouncing_off_walls():
         assert not order_selection.assess(steps, steps.actions, steps.past[..., 2:]).slow
 
 
+@pytest.mark.parametrize(("given", "horizon"), [("seed=0", 10), ("value=none", 20), ("planner.horizon=15", 15)])
+def test_a_history_that_is_found_shortens_a_search_that_ends_in_a_value(given, horizon):
+    config = learn(
+        lambda: Columns(gym.make("Pendulum-v1"), [0, 1]), "run", "steps=200", "learn.every=100", given
+    ).config
+    assert (config["model"]["history"], config["planner"]["horizon"]) == (2, horizon)
+
+
 def test_a_users_own_history_stands():
     assert learn("toys:Coasting-v0", "run", "steps=140", "model.history=1").config["model"]["history"] == 1
 
