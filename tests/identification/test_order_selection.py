@@ -69,9 +69,8 @@ def test_a_mass_in_full_view_is_no_plant_for_bouncing_off_walls():
 
 @pytest.mark.parametrize(("given", "horizon"), [("seed=0", 10), ("value=none", 20), ("planner.horizon=15", 15)])
 def test_a_history_that_is_found_shortens_a_search_that_ends_in_a_value(given, horizon):
-    config = learn(
-        lambda: Columns(gym.make("Pendulum-v1"), [0, 1]), "run", "steps=200", "learn.every=100", given
-    ).config
+    settings = ("steps=200", "learn.every=100", "planner.horizon=auto", given)
+    config = learn(lambda: Columns(gym.make("Pendulum-v1"), [0, 1]), "run", *settings).config
     assert (config["model"]["history"], config["planner"]["horizon"]) == (2, horizon)
 
 
