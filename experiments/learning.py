@@ -1,4 +1,4 @@
-"""Learning curves, seed by seed: python -m experiments.learning SUITE [SUITE ...] [--jobs 2] [--only TRIAL] [--again]
+"""Learning curves, seed by seed: python -m experiments.learning SUITE [SUITE ...] [--jobs 2] [--only TRIAL | --again]
 
 Each finished run's result is kept at once. Started again, it skips those, and continues the runs that it had begun.
 """
@@ -220,8 +220,9 @@ def main() -> None:
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--seeds", type=int, default=100, help="at most this many of each trial")
-    parser.add_argument("--only", nargs="+", metavar="TRIAL", help="such as cheetah-run")
-    parser.add_argument("--again", action="store_true", help="first discard the suites' results and runs")
+    choice = parser.add_mutually_exclusive_group()  # or else the other trials' results would be discarded too
+    choice.add_argument("--only", nargs="+", metavar="TRIAL", help="such as cheetah-run")
+    choice.add_argument("--again", action="store_true", help="first discard the suites' results and runs")
     args = parser.parse_args()
     for suite in args.suites if args.again else ():
         (RESULTS / f"{suite}.jsonl").unlink(missing_ok=True)
