@@ -5,9 +5,10 @@ from torch import Tensor
 
 from rlloop.models.ensemble import Ensemble
 
-_RATE = 0.02  # of the running sums, and of the weights, at each round
+_RATE, _WEIGHTS_RATE = 0.02, 0.1  # of the running sums, and of the weights, at each round
 _TOLERATED = 2.0  # columns of pure noise that do no harm
-_FLOOR = 0.03  # of a weight: not 0, so that a network can still learn to use the column
+_ALIKE = 1.1  # the ratio within which two columns' errors count as equal
+_FLOOR = 0.003  # of a weight: not 0, so that a network can still learn to use the column
 _WILD = 3.0  # the most that a round's squared error counts, in variances
 _UNMEASURED = 0.15  # the error that stands until there is one
 
@@ -29,7 +30,8 @@ class Predictability:
     def error(self) -> float:
         """The root of the mean unexplained share, by the columns' weights."""
         unexplained = self._unexplained() if self._sums.any() else torch.full_like(self._weights, _UNMEASURED**2)
-        counts = self._weights.square()
+        varied = self._sums[1] > 0  # a constant is no proof of a good model
+        counts = self._weights.square() * (varied | ~varied.any())
         return float(((unexplained.where(self._continuous, 1.0) * counts).sum() / counts.sum()).sqrt())
 
     def measure(self, predicted: Tensor, real: Tensor, known: Tensor) -> None:
@@ -45,11 +47,14 @@ class Predictability:
         """Scales the inputs, and the outputs' gradients. Call it after each update of the normalisers, which undoes it.
 
         Once normalised, dozens of contact forces would drown a body's pose. A few noisy columns are left as they are.
+        Only those that are no worse count against a column, so that adding noise never hides a useful one.
         """
         model, unexplained = self._model, self._unexplained() * self._continuous
-        excess = (unexplained.square().sum() / _TOLERATED - 1).clamp_min(0)
-        wanted = 1 / (1 + excess * unexplained**3)
-        self._weights.lerp_((wanted / wanted.max()).clamp_min(_FLOOR), _RATE)
+        ranked = unexplained.sort().values
+        noise = ranked.square().cumsum(0)[torch.searchsorted(ranked, _ALIKE * unexplained, right=True) - 1]
+        excess = (noise / _TOLERATED - 1).clamp_min(0)
+        wanted = 1 / (1 + (excess * unexplained**3) ** 2)
+        self._weights.lerp_((wanted / wanted.max()).clamp_min(_FLOOR), _WEIGHTS_RATE)
         self.loss_weights[model.heads.change_spreads, 0] = self._weights
         std = model.inputs.std[model.heads.change]
         model.inputs.inverse[model.heads.change] = (self._weights / std).where(std > 0, self._weights)

@@ -35,6 +35,31 @@ def test_other_columns_keep_their_weight_and_count_as_error(erratic, continuous)
     assert predictability.error > 0.8
 
 
+def measured(unexplained, constants=0):
+    """After rounds in which the model misses these shares of the columns' variances."""
+    model, rng = make_parts(states=len(unexplained) + constants).model, torch.Generator().manual_seed(0)
+    predictability = Predictability(model, torch.ones(model.state_size, dtype=torch.bool))
+    for _ in range(200):
+        real = torch.randn(200, len(unexplained), generator=rng)
+        predicted = real + torch.tensor(unexplained).sqrt() * torch.randn(real.shape, generator=rng)
+        real, predicted = (torch.nn.functional.pad(x, (0, constants), value=0.3) for x in (real, predicted))
+        model.inputs.update(real)
+        predictability.measure(predicted, real, torch.ones(200, 1, dtype=torch.bool))
+        predictability.reweigh()
+    return predictability.error, model.inputs.std * model.inputs.inverse
+
+
+def test_columns_of_noise_do_not_hide_those_that_are_only_hard_to_predict():
+    _, spread = measured([0.01, 0.3, 0.6, 0.6] + [2.0] * 50)
+    np.testing.assert_allclose(spread[:4], 1, atol=0.01)
+    assert spread[4:].max() < 0.01
+
+
+@pytest.mark.parametrize("constants", [0, 24])
+def test_constant_columns_do_not_make_a_model_look_better(constants):
+    assert measured([0.09] * 4, constants)[0] == pytest.approx(0.3, abs=0.01)
+
+
 def test_one_wild_prediction_is_soon_forgotten():
     predictability, real, known = weighed(0)[0], torch.randn(50, 1), torch.ones(50, 1, dtype=torch.bool)
     for error in [1e15] + [0] * 150:
