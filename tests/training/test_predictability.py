@@ -60,6 +60,18 @@ def test_constant_columns_do_not_make_a_model_look_better(constants):
     assert measured([0.09] * 4, constants)[0] == pytest.approx(0.3, abs=0.01)
 
 
+@pytest.mark.parametrize(("erratic", "recovers"), [(6, True), (40, False)])
+def test_a_column_that_becomes_predictable_is_not_scaled_up_a_hundredfold(erratic, recovers):
+    """A fallen robot's contact forces are steady."""
+    predictability, spread = weighed(erratic)
+    assert spread[1] < 0.3
+    for _ in range(200):
+        real = torch.randn(50, 1 + erratic) + 3
+        predictability.measure(real, real, torch.ones(50, 1, dtype=torch.bool))
+        predictability.reweigh()
+    assert predictability.loss_weights[1, 0] == pytest.approx(1 if recovers else float(spread[1]), rel=0.05)
+
+
 def test_one_wild_prediction_is_soon_forgotten():
     predictability, real, known = weighed(0)[0], torch.randn(50, 1), torch.ones(50, 1, dtype=torch.bool)
     for error in [1e15] + [0] * 150:
