@@ -9,6 +9,7 @@ _RATE, _WEIGHTS_RATE = 0.02, 0.1  # of the running sums, and of the weights, at 
 _TOLERATED = 2.0  # columns of pure noise that do no harm
 _ALIKE = 1.1  # the ratio within which two columns' errors count as equal
 _FLOOR = 0.003  # of a weight: not 0, so that a network can still learn to use the column
+_RISE = 1.2  # the most by which a weight is multiplied in a round
 _LOW = 0.01  # a weight below this does not rise again: trained networks would get an input a hundred times as large
 _WILD = 3.0  # the most that a round's squared error counts, in variances
 _UNMEASURED = 0.15  # the error that stands until there is one
@@ -56,7 +57,8 @@ class Predictability:
         excess = (noise / _TOLERATED - 1).clamp_min(0)
         wanted = 1 / (1 + (excess * unexplained**3) ** 2)
         wanted = (wanted / wanted.max()).clamp_min(_FLOOR)
-        self._weights.lerp_(wanted.where(self._weights > _LOW, wanted.minimum(self._weights)), _WEIGHTS_RATE)
+        highest = self._weights * torch.where(self._weights > _LOW, _RISE, 1.0)
+        self._weights.lerp_(wanted, _WEIGHTS_RATE).clamp_(max=highest)
         self.loss_weights[model.heads.change_spreads, 0] = self._weights
         std = model.inputs.std[model.heads.change]
         model.inputs.inverse[model.heads.change] = (self._weights / std).where(std > 0, self._weights)
