@@ -13,9 +13,11 @@ from rlloop.training.losses import SOFTNESS
 _CONSTANTS = np.array([LOG_STD_LOW, LOG_STD_SPAN, PRIOR_STD, SOFTNESS], np.float32)
 
 
-def dynamics_steps(optimiser: FusedOptimiser, tables: Tensor, rates: Tensor, loss_weights: Tensor) -> Tensor:
-    say = loss_weights.numpy().ravel()
-    return torch.tensor(fit_dynamics(*optimiser.arrays, tables.numpy(), rates.numpy(), say, LOG_STD_LOW, LOG_STD_SPAN))
+def dynamics_steps(
+    optimiser: FusedOptimiser, tables: Tensor, rates: Tensor, loss_weights: Tensor, floors: Tensor
+) -> Tensor:
+    arrays = (tables.numpy(), rates.numpy(), loss_weights.numpy().ravel(), floors.numpy().ravel())
+    return torch.tensor(fit_dynamics(*optimiser.arrays, *arrays, LOG_STD_LOW, LOG_STD_SPAN))
 
 
 def value_steps(

@@ -17,7 +17,7 @@ from rlloop.training import losses
 
 
 def _dynamics(
-    out: Tensor, targets: Tensor, dones: Tensor, weights: Tensor, loss_weights: Tensor
+    out: Tensor, targets: Tensor, dones: Tensor, weights: Tensor, loss_weights: Tensor, floors: Tensor
 ) -> tuple[Tensor, Tensor]:
     mean, logit, raw = out.split([targets.shape[1], 1, targets.shape[1]], 1)
     gate = raw.sigmoid()
@@ -28,7 +28,7 @@ def _dynamics(
     figure = torch.add(log_std * weights, square, alpha=0.5).mean()
     raw_grad = (weights - square).mul_(std).mul_(torch.addcmul(gate, gate, gate, value=-1)).mul_(LOG_STD_SPAN)
     logit_grad = logit.clamp_min(-30).sigmoid_().sub_(dones)  # lower logits would make slow denormals
-    grad = torch.cat([miss, logit_grad, raw_grad], 1)
+    grad = torch.cat([miss.mul_(std).div_(std.maximum(floors)), logit_grad, raw_grad], 1)
     return grad.mul_(loss_weights), figure
 
 

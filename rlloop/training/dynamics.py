@@ -17,6 +17,7 @@ from rlloop.training.terminal_bounds import TerminalBounds
 
 _END_SHARE = 16  # up to one row in this many is drawn from the terminations and the steps just before them
 _TABULATED = 2**23  # floats that are kept for a round
+_SAMPLE, _RATE = 1024, 0.25  # rows on which the rewards' error is measured after a round, and its running mean's rate
 
 
 class DynamicsLearner:
@@ -37,12 +38,15 @@ class DynamicsLearner:
         self._chunk = experience.chunk
         # A plant's noisy readings and a picture's drifting code have no sharp edge.
         self._bounds = None if model.nominal or model.encoder else TerminalBounds(model, experience)
+        self._floors = model.can_end.new_zeros(model.heads.targets, 1)  # see `dynamics_loss`
         self._optimiser = backend.optimiser(model.net, weight_decay)
         self.kernel = backend.steps(loss)
         self.step = backend.compile(self._step, [model.net.params, *self.tensors().values()])
 
     def tensors(self) -> dict[str, Tensor]:
-        own = nest(adam=self._optimiser.tensors(), predictability=self.predictability.tensors())
+        own = {"floors": self._floors} | nest(
+            adam=self._optimiser.tensors(), predictability=self.predictability.tensors()
+        )
         return own | (nest(terminal_bounds=self._bounds.tensors()) if self._bounds else {})
 
     def state_dict(self) -> dict[str, Any]:
@@ -103,15 +107,18 @@ class DynamicsLearner:
         rates = falling_rates(self.pace * self._learning_rate, steps, self._model.device)
         total = rates.new_zeros(())
         tabulated = self._tabulator(source, steps * members * batch, rng)
-        for some in rates.split(max(1, self._chunk // (members * batch))):
+        for i, some in enumerate(rates.split(max(1, self._chunk // (members * batch)))):
             rows = source.draw((len(some), members, batch), rng)
             if end_rows:
                 rows[..., :end_rows] = ends.draw((len(some), members, end_rows), rng)
             tables = tabulated(rows.flatten()).unflatten(0, rows.shape).mT.contiguous()
+            if not i:
+                sample = torch.cat(list(tables[: -(-_SAMPLE // batch)]), 2)
             if self.kernel:
-                total += self.kernel(self._optimiser, tables, some, self.predictability.loss_weights)
+                total += self.kernel(self._optimiser, tables, some, self.predictability.loss_weights, self._floors)
             else:
                 total += sum(self.step(table, rate)[0].clone() for table, rate in zip(tables, some, strict=True))
+        self._measure_floors(sample)
         return {"model/loss": float(total) / steps + GAUSSIAN}
 
     def _tabulator(self, source: Sampler, draws: int, rng: Generator) -> Callable[[Tensor], Tensor]:
@@ -145,8 +152,25 @@ class DynamicsLearner:
         # The termination head learns `dones` alone: a time limit is no property of the state.
         return torch.cat([inputs, steps.actions, targets, steps.dones, weights], 1)
 
+    def _columns(self, table: Tensor) -> list[Tensor]:
+        """table[E,features,M] -> its inputs, targets, end flags and weights"""
+        count = self._model.heads.targets
+        return list(table.split([table.shape[1] - 2 * count - 1, count, 1, count], 1))
+
     def _step(self, table: Tensor, rate: Tensor) -> tuple[Tensor]:
         """table[E,features,M]"""
-        count, loss_weights = self._model.heads.targets, self.predictability.loss_weights
-        columns = table.split([table.shape[1] - 2 * count - 1, count, 1, count], 1)
-        return (self._optimiser.step(self._loss, *columns, loss_weights, rate=rate),)
+        given = (*self._columns(table), self.predictability.loss_weights, self._floors)
+        return (self._optimiser.step(self._loss, *given, rate=rate),)
+
+    @torch.no_grad()
+    def _measure_floors(self, table: Tensor) -> None:
+        """Each reward's floor is its root mean square error, on rows of table[E,features,M].
+
+        Where a sparse reward is zero, the deviation shrinks to nothing. With no floor, those rows would outweigh the
+        paid ones hundreds of times, and the model would go on predicting zero everywhere.
+        """
+        (inputs, targets, _, weights), heads = self._columns(table), self._model.heads
+        paid = slice(heads.reward, heads.targets)
+        squares = (self._model.net(inputs)[:, paid] - targets[:, paid]).square().where(weights[:, paid] > 0, torch.nan)
+        before, error = self._floors[paid, 0].square(), squares.nanmean((0, 2)).clamp_max(1)
+        self._floors[paid, 0] = before.lerp(error.where(error.isfinite(), before), _RATE).sqrt()

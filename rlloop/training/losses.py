@@ -17,24 +17,32 @@ SOFTNESS = 0.1  # the temperature at which advantages are read as a policy, in s
 
 
 def dynamics_loss(
-    out: Tensor, targets: Tensor, dones: Tensor, weights: Tensor, loss_weights: Tensor
+    out: Tensor, targets: Tensor, dones: Tensor, weights: Tensor, loss_weights: Tensor, floors: Tensor
 ) -> tuple[Tensor, Tensor]:
     """targets and their weights of 0 or 1, [E,T,M]; dones[E,1,M]; loss_weights[out,1] scales an output's say.
 
     Each target's negative log-likelihood is weighted by its own deviation (beta-NLL with beta 1/2, Seitzer et al.,
-    2022). Plain likelihood gives up on the hard rows.
+    2022). Plain likelihood gives up on the hard rows. A mean's gradient is then its error over the deviation, which
+    counts as at least floors[T,1].
     """
     heads = Heads.of(out.shape[1])
     spread = log_std(out[:, heads.spreads])
     std = spread.exp()
-    surprise = weights * (spread + 0.5 * ((out[:, heads.means] - targets) / std).square())
+    means = out[:, heads.means].detach().lerp(out[:, heads.means], (std / std.maximum(floors)).detach())
+    surprise = weights * (spread + 0.5 * ((means - targets) / std).square())
     say = std.detach() * loss_weights[heads.means]
     ends = binary_cross_entropy_with_logits(out[:, heads.end], dones[:, 0], reduction="sum")
     return (say * surprise).sum() + ends, surprise.mean()
 
 
 def users_dynamics_loss(
-    function: Callable[..., Tensor], out: Tensor, targets: Tensor, dones: Tensor, weights: Tensor, loss_weights: Tensor
+    function: Callable[..., Tensor],
+    out: Tensor,
+    targets: Tensor,
+    dones: Tensor,
+    weights: Tensor,
+    loss_weights: Tensor,
+    floors: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """As `dynamics_loss`, with the user's function of the means, deviations and targets in place of beta-NLL."""
     heads = Heads.of(out.shape[1])

@@ -110,7 +110,7 @@ class Schedule:
         } | self.model.state_dict()
 
     def load_state_dict(self, state: dict[str, Any], optional: Sequence[str] = ()) -> None:
-        restore(self._tensors(), state["optimisers"], (*optional, "cost", "hindsight", "terminal_bounds"))
+        restore(self._tensors(), state["optimisers"], (*optional, "cost", "floors", "hindsight", "terminal_bounds"))
         self.model.load_state_dict(state)
         self.rounds, self._seen = state["rounds"], state["seen"]
 

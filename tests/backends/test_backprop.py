@@ -31,7 +31,7 @@ def problem(backend, loss, seed):
         loss_weights = torch.rand(5, 1).repeat(2, 1)
         loss_weights = torch.cat([loss_weights[:5], torch.ones(1, 1), loss_weights[5:]])
         flags = torch.rand(members, 1, rows).round(), torch.rand(members, 5, rows).round()
-        n_out, given = 11, (torch.randn(members, 5, rows), *flags, loss_weights)
+        n_out, given = 11, (torch.randn(members, 5, rows), *flags, loss_weights, 2 * torch.rand(5, 1) * (seed > 0))
     elif loss is losses.actor_loss:
         drawn = (torch.randn(3, rows), torch.rand(3, rows), torch.rand(rows), torch.rand(2))
         members, n_out, given = 1, 6, (network(backend, seed + 1, 2, size + 3, 1), inputs, *drawn)

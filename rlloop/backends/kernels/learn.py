@@ -27,9 +27,9 @@ def _descend(net: tuple, adam: tuple, tape: Array, grad: Array, rate: float) -> 
     adamw(net[0], total, moments, steps[0], settings[0], settings[1], settings[2], rate, settings[3])
 
 
-@kernel(f"f8({_NET}, {_ADAM}, f4[:, :, :, ::1], f4[::1], f4[::1], f4, f4)", **OPTIONS)
+@kernel(f"f8({_NET}, {_ADAM}, f4[:, :, :, ::1], f4[::1], f4[::1], f4[::1], f4, f4)", **OPTIONS)
 def fit_dynamics(
-    net: tuple, adam: tuple, tables: Array, rates: Array, loss_weights: Array, low: float, span: float
+    net: tuple, adam: tuple, tables: Array, rates: Array, loss_weights: Array, floors: Array, low: float, span: float
 ) -> float:
     """tables[S,E,features,M], as `DynamicsLearner` lays them out -> the sum of the S figures."""
     members, rows, n_in, count = tables.shape[1], tables.shape[3], net[1][0], net[1][-1] // 2
@@ -48,7 +48,8 @@ def fit_dynamics(
                 std = exp(log_std, 1.0, 0.0)
                 miss = (load(out, mean) - load(given, i * TILE)) / std * weight
                 surprise = surprise + fma(splat(0.5) * miss, miss, log_std * weight)
-                store(out, mean, miss * splat(loss_weights[i]))
+                floor = splat(floors[i])
+                store(out, mean, miss * splat(loss_weights[i]) * if_greater(floor, std, std / floor, splat(1.0)))
                 gradient = (weight - miss * miss) * std * (gate - gate * gate)
                 store(out, raw, gradient * splat(span * loss_weights[count + 1 + i]))
             logit = load(out, at + count * stride)
