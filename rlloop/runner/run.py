@@ -64,7 +64,8 @@ class Run:
     ) -> None:
         """The folder is locked. `stack` gets the files that are opened."""
         self.path, self.task, self._provenance, training = path, task, provenance, saved["training"] if saved else {}
-        self._sizes, opening = Sizes.of(task.observation_space, task.action_space), Progress()
+        time_limit = task.envs[0].time_limit if task.envs else None
+        self._sizes, opening = Sizes.of(task.observation_space, task.action_space, time_limit), Progress()
         self._found: dict[str, Any] = training.get("found", {})
         self._log_review = LogReview(training)
         self._written: Config | None = None
