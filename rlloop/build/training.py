@@ -126,7 +126,7 @@ def _value_learner(parts: Parts, experience: Experience, predictability: Predict
     config, v, agent, value = parts.config, parts.config.value, parts.agent, parts.value
     if value is None:
         return None
-    settings = Settings(config.discount, v.batch_size, v.horizon, v.learning_rate)
+    settings = Settings(config.discount, v.batch_size, v.horizon, v.learning_rate, v.least_discount)
     regularisation = Regularisation(value, v.divergence, v.imitation, config.offline.cloning)
     imagining = (agent.imagination, agent.objective, predictability, v.imagined, GROUP * (v.batch_size // 2))
     return learner_class(v.learner)(

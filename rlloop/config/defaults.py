@@ -18,7 +18,7 @@ OVERRIDABLE = [
         "planner": "population iterations offsets knots solver_iterations moves linearisations setpoint_rate "
         "elite_fraction rank_decay init_std std_ratio",
         "model": "method observer_speed code sample_noise learning_rate",
-        "value": "layer_norm horizon imagined imitation pessimism learning_rate",
+        "value": "layer_norm horizon imagined imitation pessimism least_discount learning_rate",
         "explore": "bonus noise",
         "offline": "updates holdout penalty cloning",
         "eval": "every",

@@ -50,13 +50,10 @@ def budgets(sizes: Sizes, action_repeat: int, history: int) -> dict[str, Any]:
 
 
 def discount_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
-    """A fifth of an episode as the effective horizon, as in TD-MPC2 (Hansen et al., 2024).
-
-    An actor that climbs the critics' gradient finds their errors, and bootstrapping sums those over the horizon.
-    """
+    """The critics' horizon may shrink to a fifth of an episode, which is TD-MPC2's (Hansen et al., 2024)."""
     if not (sizes.actions and sizes.time_limit):
         return {}
-    return {"discount": round(1 - 1 / _between(20, sizes.time_limit / action_repeat / 5, 100), 4)}
+    return {"value.least_discount": round(1 - 1 / _between(20, sizes.time_limit / action_repeat / 5, 100), 4)}
 
 
 def categorical_recipe(searches: bool) -> dict[str, Any]:

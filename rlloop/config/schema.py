@@ -113,6 +113,7 @@ class ValueConfig:
     divergence: Annotated[Number, within(0.01, 10)]
     imitation: Weight
     pessimism: Share
+    least_discount: Share
     updates: Annotated[Number, within(0, 10_000)]
     batch_size: Annotated[Whole, within(2)]
     learning_rate: Rate

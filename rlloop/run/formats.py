@@ -69,7 +69,7 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
             "value": value | _RELEARNED | {"updates": max(value["updates"], 4 * value["updates"] * (not leads))}
         }
     added: dict[str, dict[str, Any]] = {
-        "value": {"pessimism": 1.0, "layer_norm": leads, "learner": None},
+        "value": {"pessimism": 1.0, "least_discount": 1.0, "layer_norm": leads, "learner": None},
         "model": {"taper": 0, "network": None, "kwargs": {}, "history": 1, "linear": False}
         | {
             "resolution": 0,

@@ -47,8 +47,8 @@ class Earlier:
 
     @property
     def shapes(self) -> dict[str, Any]:
-        """For the keys that the user left open. The critics are kept only with their discount."""
-        keys = (*_MODEL, *(*_VALUE, "discount") * self._settings["value.learned"])
+        """For the keys that the user left open."""
+        keys = (*_MODEL, *_VALUE * self._settings["value.learned"])
         return {key: value for key, value in self._settings.items() if under(key, keys)}
 
     def check(self, config: Config) -> None:

@@ -1,6 +1,5 @@
 """Trains the critics on real steps and on a share of imagined ones, and the actor on the critics."""
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from rlloop.protocols import Backend, Metrics, Sampler, Steps
 from rlloop.support.errors import UserError
 from rlloop.support.state import nest
 from rlloop.training import losses
+from rlloop.training.adaptive_discount import AdaptiveDiscount
 from rlloop.training.experience import Experience
 from rlloop.training.optimiser import falling_rates
 from rlloop.training.regularisation import Regularisation
@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     batch_size: int
     horizon: int
     learning_rate: float
+    least_discount: float = 1.0
 
 
 class ActorCriticLearner:
@@ -62,12 +63,27 @@ class ActorCriticLearner:
         self.pace = 1.0  # the share of the learning rate in use
         self._critics, self._actor = (backend.optimiser(net, 1e-2) for net in (value.critics, value.actor))
         self._follow = value.centre.new_zeros(())
+        least = settings.least_discount if type(self).targets is ActorCriticLearner.targets else 1.0
+        self._adaptive = AdaptiveDiscount(settings.discount, least, value.centre.device)
         self.step = backend.compile(self._step, [*value.tensors().values(), *self.tensors().values()])
 
     def tensors(self) -> dict[str, Tensor]:
         parts = {"critics": self._critics, "actor": self._actor}
         parts |= {"regularisation": self._regularisation, "expansion": self._expansion}  # type: ignore[dict-item]
+        parts |= {"adaptive_discount": self._adaptive}  # type: ignore[dict-item]
         return {"slow": self.target_critics.params} | nest(**{name: part.tensors() for name, part in parts.items()})
+
+    def score(self, unseen: Sampler, rng: Generator) -> Metrics:
+        """Adapts the discount to the Bellman residuals of new rows."""
+        value, adaptive, residuals = self.value, self._adaptive, []
+        if not adaptive.adapts:
+            return {}
+        for stored in unseen.pieces(self._experience.chunk):
+            steps = self._experience.planned_for(stored)
+            now, later = value(torch.stack([steps.states, steps.next_states]), rng=rng)[..., None]
+            targets = steps.rewards + (1 - steps.dones) * self.settings.discount * adaptive.shrunk(later)
+            residuals.append((now - targets)[:, 0])
+        return adaptive.measure(torch.cat(residuals), value.scale)
 
     def update(self, source: Sampler, rng: Generator, steps: int, optimism: float = 0.0) -> Metrics:
         """One round of `steps` gradient steps. Gives the figures to log."""
@@ -93,12 +109,17 @@ class ActorCriticLearner:
         later = self.value(real.next_states[:, -1], self.target_critics, rng, blocked)[:, None, None].expand_as(
             real.rewards
         )
-        return window_targets(real.rewards, later, real.dones, real.mask, self.settings.discount)
+        if not (adaptive := self._adaptive).adapts:
+            return window_targets(real.rewards, later, real.dones, real.mask, self.settings.discount)
+        rewards = real.rewards + (1 - real.dones) * adaptive.remainder
+        return window_targets(rewards, later, real.dones, real.mask, adaptive.discount)
 
     def _step(self, rates: Tensor, rng: Generator, optimism: float, imagines: bool, *columns: Tensor) -> tuple[Tensor]:
         """G updates, at rates[G], from the columns of G*B windows."""
         value, real, count = self.value, Steps(*columns), len(rates)
         value.widen_range(real.rewards, real.dones, self.settings.discount)
+        if self._adaptive.adapts:
+            self._adaptive.observe(real.rewards[:, 0], real.dones[:, 0])
         z, normalised, targets, weights, cloning = self._rows(real, count, rng, optimism, imagines)
         if isinstance(value, DiscreteActorCritic):
             regret = value.regret(z.flatten(0, 1), normalised.flatten(0, 1), self.target_critics)
@@ -135,8 +156,10 @@ class ActorCriticLearner:
             return mixed(rows, [x.unflatten(0, (count, -1)) for x in masked], _MASKED)
         if not imagines:
             return rows
-        starts, later = rows[0][:, : rows[0].shape[1] // 2], partial(self.value, critics=self.target_critics, rng=rng)
-        imagined = self._expansion.step(starts.flatten(0, 1), later, rng, optimism)
+        starts = rows[0][:, : rows[0].shape[1] // 2].flatten(0, 1)
+        imagined = self._expansion.step(
+            starts, lambda z: self._adaptive.shrunk(self.value(z, self.target_critics, rng)), rng, optimism
+        )
         return mixed(rows, [x.unflatten(0, (count, -1)) for x in imagined], self._expansion.share)
 
     def _masked(self, z: Tensor, blocked: Tensor, rng: Generator) -> list[Tensor]:

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 
-def window_targets(rewards: Tensor, next_values: Tensor, dones: Tensor, mask: Tensor, discount: float) -> Tensor:
+def window_targets(
+    rewards: Tensor, next_values: Tensor, dones: Tensor, mask: Tensor, discount: float | Tensor
+) -> Tensor:
     """All [B,L,1] -> [B,1]: the return of each window, bootstrapped at its last real step unless it terminated.
 
     So a truncation, which ends a window without setting `dones`, keeps its bootstrap.

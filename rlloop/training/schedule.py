@@ -61,7 +61,10 @@ class Schedule:
         count = self.source.added - self._seen
         new = self.source.newest(count)
         metrics = self._score(new) if self.rounds else {}
+        scored = bool(self.rounds)
         self._begin_round()
+        if scored and self.value:
+            metrics |= torch.no_grad()(self.value.score)(new, self.rng)
         metrics |= self.encoder.update(self.rng) if self.encoder else {}
         self._observe(new)
         self._seen += count
@@ -110,7 +113,8 @@ class Schedule:
         } | self.model.state_dict()
 
     def load_state_dict(self, state: dict[str, Any], optional: Sequence[str] = ()) -> None:
-        restore(self._tensors(), state["optimisers"], (*optional, "cost", "floors", "hindsight", "terminal_bounds"))
+        optional = (*optional, "adaptive_discount", "cost", "floors", "hindsight", "terminal_bounds")
+        restore(self._tensors(), state["optimisers"], optional)
         self.model.load_state_dict(state)
         self.rounds, self._seen = state["rounds"], state["seen"]
 
