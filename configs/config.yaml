@@ -106,7 +106,7 @@ value:
   divergence: 1.3
   imitation: 0.25
   pessimism: 0.25
-  least_discount: 1.0
+  least_discount: 0.95
   updates: auto
   batch_size: 128
   learning_rate: 0.002

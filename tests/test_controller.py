@@ -166,7 +166,7 @@ def test_every_preset_composes_with_every_planner(preset, planner, tmp_path):
 
 
 def test_predict_plans_for_a_large_batch_in_parts(tmp_path, monkeypatch):
-    controller, sizes = learn("Point-v0", tmp_path, "steps=200", "value=none", "model.updates=4"), []
+    controller, sizes = learn("Point-v0", tmp_path, "steps=600", "value=none", "model.updates=8"), []
     act = controller._agent.act
     monkeypatch.setattr(controller._agent, "act", lambda now, *rest: sizes.append(len(now.obs)) or act(now, *rest))
     obs = np.random.default_rng(0).choice([-0.8, 0.8], (150, 2))

@@ -17,7 +17,6 @@ class Sizes(NamedTuple):
     actions: int  # 0 if they are discrete
     categorical: bool = False  # whether the observations and the actions are all discrete
     pictures: tuple[Picture, ...] = ()
-    time_limit: int | None = None  # of an episode, in the env's steps
 
     @property
     def total(self) -> int:
@@ -25,10 +24,10 @@ class Sizes(NamedTuple):
         return self.observations + max(self.actions, 1)
 
     @classmethod
-    def of(cls, observation_space: Space, action_space: Space, time_limit: int | None = None) -> "Sizes":
+    def of(cls, observation_space: Space, action_space: Space) -> "Sizes":
         actions = action_space.low.size if isinstance(action_space, spaces.Box) else 0
         size, pictures = observation_size(observation_space), tuple(Columns(observation_space).pictures)
-        return cls(size, actions, not (actions or pictures) and is_discrete(observation_space), pictures, time_limit)
+        return cls(size, actions, not (actions or pictures) and is_discrete(observation_space), pictures)
 
 
 def budgets(sizes: Sizes, action_repeat: int, history: int) -> dict[str, Any]:
@@ -47,13 +46,6 @@ def budgets(sizes: Sizes, action_repeat: int, history: int) -> dict[str, Any]:
         "explore.warmup": 50 * _between(4, size**2 / 5, 30),
         "explore.correlation": round(0.8 ** max(sizes.actions, 1), 2),  # so that no body is thrown over
     }
-
-
-def discount_recipe(sizes: Sizes, action_repeat: int) -> dict[str, Any]:
-    """The critics' horizon may shrink to a fifth of an episode, which is TD-MPC2's (Hansen et al., 2024)."""
-    if not (sizes.actions and sizes.time_limit):
-        return {}
-    return {"value.least_discount": round(1 - 1 / _between(20, sizes.time_limit / action_repeat / 5, 100), 4)}
 
 
 def categorical_recipe(searches: bool) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import copy
 import warnings
 from typing import Any
 
-from rlloop.config.recipes import Sizes, budgets, categorical_recipe, discount_recipe, picture_recipe, plant_recipe
+from rlloop.config.recipes import Sizes, budgets, categorical_recipe, picture_recipe, plant_recipe
 from rlloop.config.schema import MAY_CHANGE, Config, fixed_differences
 from rlloop.support.errors import UserError
 from rlloop.support.keys import dotted, under
@@ -41,7 +41,7 @@ def settle(
     linear = config.model.history > 1 or config.limits.on_state or config.model.physics is not None
     recipe = budgets(sizes, config.env.action_repeat, found.get("model.history", 1)) | {"model.linear": linear}
     valued = config.following(plant).value.learned
-    recipe |= discount_recipe(sizes, config.env.action_repeat) if valued else {"planner.horizon": HORIZON_ALONE}
+    recipe |= {} if valued else {"planner.horizon": HORIZON_ALONE}
     recipe |= categorical_recipe(config.needs_search) if sizes.categorical else {}
     config = config.following(recipe | plant | found)
     if valued:

@@ -50,14 +50,11 @@ class FlatEnv(gym.Wrapper):
         self.action_space = gym.spaces.Box(-np.inf, np.inf, (self._actions.width,))
 
     @property
-    def time_limit(self) -> int | None:
-        """The steps after which a TimeLimit wrapper truncates an episode."""
-        env, limits = self.env, []
-        while isinstance(env, gym.Wrapper):
-            if isinstance(env, gym.wrappers.TimeLimit):
-                limits.append(env._max_episode_steps)
+    def has_time_limit(self) -> bool:
+        env = self.env
+        while isinstance(env, gym.Wrapper) and not isinstance(env, gym.wrappers.TimeLimit):
             env = env.env
-        return min(limits, default=None)
+        return isinstance(env, gym.wrappers.TimeLimit)
 
     @property
     def frame_rate(self) -> float:

@@ -64,8 +64,7 @@ class Run:
     ) -> None:
         """The folder is locked. `stack` gets the files that are opened."""
         self.path, self.task, self._provenance, training = path, task, provenance, saved["training"] if saved else {}
-        time_limit = task.envs[0].time_limit if task.envs else None
-        self._sizes, opening = Sizes.of(task.observation_space, task.action_space, time_limit), Progress()
+        self._sizes, opening = Sizes.of(task.observation_space, task.action_space), Progress()
         self._found: dict[str, Any] = training.get("found", {})
         self._log_review = LogReview(training)
         self._written: Config | None = None

@@ -6,6 +6,7 @@ import torch
 from torch import Generator, Tensor
 
 from rlloop.agent.actor_critic import ActorCritic, DiscreteActorCritic
+from rlloop.data.sampler import Uniform
 from rlloop.protocols import Backend, Metrics, Sampler, Steps
 from rlloop.support.errors import UserError
 from rlloop.support.state import nest
@@ -63,7 +64,8 @@ class ActorCriticLearner:
         self.pace = 1.0  # the share of the learning rate in use
         self._critics, self._actor = (backend.optimiser(net, 1e-2) for net in (value.critics, value.actor))
         self._follow = value.centre.new_zeros(())
-        least = settings.least_discount if type(self).targets is ActorCriticLearner.targets else 1.0
+        adapts = type(self).targets is ActorCriticLearner.targets and not value.actions.groups
+        least = settings.least_discount if adapts else 1.0
         self._adaptive = AdaptiveDiscount(settings.discount, least, value.centre.device)
         self.step = backend.compile(self._step, [*value.tensors().values(), *self.tensors().values()])
 
@@ -73,10 +75,11 @@ class ActorCriticLearner:
         parts |= {"adaptive_discount": self._adaptive}  # type: ignore[dict-item]
         return {"slow": self.target_critics.params} | nest(**{name: part.tensors() for name, part in parts.items()})
 
-    def score(self, unseen: Sampler, rng: Generator) -> Metrics:
+    def score(self, unseen: Uniform, rng: Generator) -> Metrics:
         """Adapts the discount to the Bellman residuals of new rows."""
         value, adaptive, residuals = self.value, self._adaptive, []
-        if not adaptive.adapts:
+        adaptive.count(len(unseen), unseen.truncations)
+        if not adaptive.may_move:
             return {}
         for stored in unseen.pieces(self._experience.chunk):
             steps = self._experience.planned_for(stored)

@@ -96,7 +96,7 @@ def _play_together(
     optimism: float,
     on_step: Callable[[], None],
 ) -> list[Played]:
-    limit = max_steps or (np.inf if envs[0].time_limit else DEFAULT_MAX_STEPS)
+    limit = max_steps or (np.inf if envs[0].has_time_limit else DEFAULT_MAX_STEPS)
     decision, going = agent.start(len(envs)), np.ones(len(envs), bool)
     on_step()
     while going.any():
@@ -114,7 +114,7 @@ def _play_together(
             episode.cost = episode.cost if env.info.cost is None else (episode.cost or 0.0) + env.info.cost
             over = episode.terminated or truncated
             going[i] = not over and episode.steps < limit
-            if not (going[i] or over or env.time_limit):
+            if not (going[i] or over or env.has_time_limit):
                 message = f"{env.name} declares no time limit, so evaluation stops at eval.max_steps={limit}"
                 warnings.warn(message, stacklevel=1)
             on_step()

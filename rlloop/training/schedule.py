@@ -63,7 +63,7 @@ class Schedule:
         metrics = self._score(new) if self.rounds else {}
         scored = bool(self.rounds)
         self._begin_round()
-        if scored and self.value:
+        if scored and isinstance(self.value, ActorCriticLearner):
             metrics |= torch.no_grad()(self.value.score)(new, self.rng)
         metrics |= self.encoder.update(self.rng) if self.encoder else {}
         self._observe(new)

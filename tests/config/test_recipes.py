@@ -82,22 +82,6 @@ def test_the_discount_is_for_each_decision(repeat):
     assert settings(LEGS, f"env.action_repeat={repeat}").discount == 0.99
 
 
-@pytest.mark.parametrize(
-    ("limit", "repeat", "least"), [(30, 1, 0.95), (200, 2, 0.95), (200, 1, 0.975), (1000, 2, 0.99), (9000, 1, 0.99)]
-)
-def test_a_short_time_limit_lets_the_critics_discount_fall(limit, repeat, least):
-    sizes, given = LEGS._replace(time_limit=limit), f"env.action_repeat={repeat}"
-    assert (settings(sizes, given).discount, settings(sizes, given).value.least_discount) == (0.99, least)
-    assert settings(sizes, given, "value.least_discount=1").value.least_discount == 1
-    assert settings(sizes._replace(actions=0), given).value.least_discount == 1
-
-
-def test_the_shortest_time_limit_counts(tmp_path):
-    given = [*TINY, "steps=30", "eval.episodes=0", f"hydra.run.dir={tmp_path}"]
-    rlloop.learn(lambda: gym.wrappers.TimeLimit(gym.make("Pendulum-v1"), 900), given)
-    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["value"]["least_discount"] == 0.975
-
-
 def test_the_value_learning_rate_falls_with_the_root_of_its_steps_to_a_floor(monkeypatch):
     buffer = ReplayBuffer(20, 1, 1)
     buffer.add(np.arange(10.0), np.zeros(10), np.ones(10), np.arange(1.0, 11), False)

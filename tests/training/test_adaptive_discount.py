@@ -14,6 +14,12 @@ from rlloop.run import logs
 from rlloop.training.adaptive_discount import AdaptiveDiscount
 
 
+def made(rows=1000, truncations=20):
+    adaptive = AdaptiveDiscount(0.99, 0.95, torch.device("cpu"))
+    adaptive.count(rows, truncations)
+    return adaptive
+
+
 def after(adaptive, residual, rounds, scale=1.0):
     for _ in range(rounds):
         adaptive.measure(torch.full((50,), residual * scale), torch.tensor(scale))
@@ -22,21 +28,26 @@ def after(adaptive, residual, rounds, scale=1.0):
 
 @pytest.mark.parametrize("scale", [1e-3, 1.0, 1e3])
 def test_it_falls_to_its_least_and_comes_back_in_any_units(scale):
-    adaptive = AdaptiveDiscount(0.99, 0.95, torch.device("cpu"))
+    adaptive = made()
     assert after(adaptive, 0.001, 100, scale) == pytest.approx(0.99)
     assert after(adaptive, 0.05, 100, scale) == pytest.approx(0.95)
     assert after(adaptive, 0.0, 1000, scale) == pytest.approx(0.99)
 
 
 def test_it_settles_where_the_overestimate_is_tolerated():
-    assert after(AdaptiveDiscount(0.99, 0.9, torch.device("cpu")), 0.005, 2000) == pytest.approx(0.98, abs=1e-3)
+    assert after(made(), 0.005, 2000) == pytest.approx(0.98, abs=1e-3)
 
 
 @pytest.mark.parametrize("noise", [0.1, 0.5, 2.0])
 def test_noisy_rewards_are_not_taken_for_an_overestimate(noise):
-    adaptive, rng = AdaptiveDiscount(0.99, 0.95, torch.device("cpu")), torch.Generator().manual_seed(0)
+    adaptive, rng = made(), torch.Generator().manual_seed(0)
     rounds = noise * torch.randn(1000, 50, generator=rng)
     assert np.mean([adaptive.measure(some, torch.tensor(1.0))["value/discount"] for some in rounds]) > 0.989
+
+
+@pytest.mark.parametrize(("truncations", "least"), [(0, 0.99), (1, 0.99), (5, 0.975), (100, 0.95)])
+def test_the_horizon_stays_above_a_fifth_of_an_episode(truncations, least):
+    assert after(made(1000, truncations), 0.05, 100) == pytest.approx(least)
 
 
 def test_a_lower_discount_of_the_users_stands():
@@ -45,9 +56,9 @@ def test_a_lower_discount_of_the_users_stands():
 
 def inflated(ends):
     """A learner whose critics say 150, after new steps in which it stood still for a reward of 1."""
-    parts = make_parts("value.least_discount=0.95", states=1, action_space=gym.spaces.Box(-1, 1, (1,)))
+    parts = make_parts(states=1, action_space=gym.spaces.Box(-1, 1, (1,)))
     buffer, (model, learner), rng = ReplayBuffer(100, 1, 1), build_learners(parts), torch.Generator().manual_seed(0)
-    buffer.add(np.zeros(100), np.zeros(100), np.ones(100), np.zeros(100), False)
+    buffer.add(np.zeros(100), np.zeros(100), np.ones(100), np.zeros(100), False, np.arange(100) % 50 == 49)
     model.observe(Uniform(buffer))
     learner.update(Uniform(buffer), rng, 800)
     for net in (parts.value.critics, learner.target_critics):
