@@ -219,6 +219,20 @@ def test_a_frame_in_other_units_is_refused(wrong):
         flatten(pictured(SPACES["grey"], 48), np.full((18, 18), wrong))
 
 
+def test_evaluation_opens_no_more_renderers_for_more_episodes():
+    def opened(episodes):
+        made = []
+
+        def make():
+            made.append(gym.make(BAR))
+            return made[-1]
+
+        learn(make, f"run{episodes}", *QUICK, f"eval.episodes={episodes}")
+        return len(made)
+
+    assert opened(10) == opened(1)
+
+
 def test_any_env_can_be_rendered_and_evaluate_shows_a_strip(monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     controller = learn("CartPole-v1", "run", "env.pixels=16", *QUICK)

@@ -61,7 +61,8 @@ def play(
     `on_step` is called after the resets, and after each step.
     """
     played: list[Played] = []
-    with lend(min(len(seeds), AT_ONCE)) as envs:
+    # With pictures, each copy of the env would have a renderer of its own, of some 80 MB.
+    with lend(1 if getattr(agent.model, "encoder", None) else min(len(seeds), AT_ONCE)) as envs:
         while left := seeds[len(played) :]:
             begun = [Played([env.reset(seed=seed)[0]]) for env, seed in zip(envs, left, strict=False)]
             starts = {episode.observations[0].tobytes() for episode in begun[len(begun) > 2 :]}
