@@ -51,10 +51,6 @@ class Uniform:
     def has_masks(self) -> bool:
         return self._buffer._blocked is not None
 
-    @property
-    def truncations(self) -> int:
-        return int(self._buffer.truncated[self._all()].sum())
-
     def costs(self) -> tuple[Tensor, Tensor] | None:
         if self._buffer._costs is None:
             return None

@@ -6,7 +6,6 @@ import torch
 from torch import Generator, Tensor
 
 from rlloop.agent.actor_critic import ActorCritic, DiscreteActorCritic
-from rlloop.data.sampler import Uniform
 from rlloop.protocols import Backend, Metrics, Sampler, Steps
 from rlloop.support.errors import UserError
 from rlloop.support.state import nest
@@ -75,11 +74,10 @@ class ActorCriticLearner:
         parts |= {"adaptive_discount": self._adaptive}  # type: ignore[dict-item]
         return {"slow": self.target_critics.params} | nest(**{name: part.tensors() for name, part in parts.items()})
 
-    def score(self, unseen: Uniform, rng: Generator) -> Metrics:
+    def score(self, unseen: Sampler, rng: Generator) -> Metrics:
         """Adapts the discount to the Bellman residuals of new rows."""
         value, adaptive, residuals = self.value, self._adaptive, []
-        adaptive.count(len(unseen), unseen.truncations)
-        if not adaptive.may_move:
+        if not adaptive.adapts:
             return {}
         for stored in unseen.pieces(self._experience.chunk):
             steps = self._experience.planned_for(stored)

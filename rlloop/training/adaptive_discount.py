@@ -9,7 +9,6 @@ _TOLERATED = 0.25  # an overestimate, in standard deviations of the value
 _SIGNIFICANT = 2.0  # standard errors of its estimate, which noisy rewards would otherwise pass by chance
 _ROWS = 1000  # that the Bellman residuals' mean and variance remember
 _WILD = 10.0  # the most that a round's variance counts, in those of the value
-_PARTS = 5  # the shortest horizon is an episode over this, as TD-MPC2's is (Hansen et al., 2024)
 _FALL, _RISE = 1e-3, 2.5e-4  # of the log horizon, for each row and each standard deviation of excess
 
 
@@ -23,25 +22,16 @@ class AdaptiveDiscount:
 
     def __init__(self, discount: float, least: float, device: torch.device) -> None:
         self._most, self._least = discount, least
-        self._counts = torch.zeros(2, dtype=torch.int64)  # of rows, and of their truncations
         self._state = torch.tensor([discount, 0.0, 0.0, 0.0, 0.0], dtype=torch.float32, device=device)
         # The horizon is over that of the run's own discount.
         self.discount, self._log_horizon, self._residual, self._variance, self._average = self._state
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"state": self._state, "counts": self._counts}
+        return {"state": self._state}
 
     @property
     def adapts(self) -> bool:
         return self._least < self._most
-
-    @property
-    def may_move(self) -> bool:
-        return self._shortest < 0 or bool(self._log_horizon < 0)
-
-    def count(self, rows: int, truncations: int) -> None:
-        """The rows for each truncation stand for the time limit, which an env need not declare."""
-        self._counts += torch.tensor([rows, truncations])
 
     def observe(self, rewards: Tensor, dones: Tensor) -> None:
         """Rewards[*] that were drawn from the whole buffer."""
@@ -64,14 +54,7 @@ class AdaptiveDiscount:
         self._variance.lerp_(residuals.var(correction=0).clamp_max(_WILD), rate)
         overestimate, error = horizon * float(self._residual), horizon * math.sqrt(self._variance / (2 * _ROWS))
         excess = min(max(overestimate - max(_TOLERATED, _SIGNIFICANT * error), -1), 1)
-        self._log_horizon.sub_(count * excess * (_FALL if excess > 0 else _RISE)).clamp_(self._shortest, 0)
+        shortest = math.log((1 - self._most) / (1 - self._least))
+        self._log_horizon.sub_(count * excess * (_FALL if excess > 0 else _RISE)).clamp_(shortest, 0)
         self.discount.copy_(1 - (1 - self._most) / self._log_horizon.exp())
         return {"value/overestimate": overestimate, "value/discount": float(self.discount)}
-
-    @property
-    def _shortest(self) -> float:
-        """The least log horizon."""
-        rows, truncations = self._counts.tolist()
-        if not (self.adapts and truncations):
-            return 0.0
-        return min(math.log(max(rows / truncations / _PARTS, 1 / (1 - self._least)) * (1 - self._most)), 0.0)

@@ -14,10 +14,8 @@ from rlloop.run import logs
 from rlloop.training.adaptive_discount import AdaptiveDiscount
 
 
-def made(rows=1000, truncations=20):
-    adaptive = AdaptiveDiscount(0.99, 0.95, torch.device("cpu"))
-    adaptive.count(rows, truncations)
-    return adaptive
+def made():
+    return AdaptiveDiscount(0.99, 0.95, torch.device("cpu"))
 
 
 def after(adaptive, residual, rounds, scale=1.0):
@@ -45,11 +43,6 @@ def test_noisy_rewards_are_not_taken_for_an_overestimate(noise):
     assert np.mean([adaptive.measure(some, torch.tensor(1.0))["value/discount"] for some in rounds]) > 0.989
 
 
-@pytest.mark.parametrize(("truncations", "least"), [(0, 0.99), (1, 0.99), (5, 0.975), (100, 0.95)])
-def test_the_horizon_stays_above_a_fifth_of_an_episode(truncations, least):
-    assert after(made(1000, truncations), 0.05, 100) == pytest.approx(least)
-
-
 def test_a_lower_discount_of_the_users_stands():
     assert not AdaptiveDiscount(0.9, 0.95, torch.device("cpu")).adapts
 
@@ -58,7 +51,7 @@ def inflated(ends):
     """A learner whose critics say 150, after new steps in which it stood still for a reward of 1."""
     parts = make_parts(states=1, action_space=gym.spaces.Box(-1, 1, (1,)))
     buffer, (model, learner), rng = ReplayBuffer(100, 1, 1), build_learners(parts), torch.Generator().manual_seed(0)
-    buffer.add(np.zeros(100), np.zeros(100), np.ones(100), np.zeros(100), False, np.arange(100) % 50 == 49)
+    buffer.add(np.zeros(100), np.zeros(100), np.ones(100), np.zeros(100), False, False)
     model.observe(Uniform(buffer))
     learner.update(Uniform(buffer), rng, 800)
     for net in (parts.value.critics, learner.target_critics):
