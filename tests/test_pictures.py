@@ -19,7 +19,9 @@ from rlloop.deploy import __main__ as deploy
 from rlloop.envs.columns import Columns
 from rlloop.envs.pictures import picture_of, pictured, rendered
 from rlloop.envs.spaces import describe, flatten, rebuild
+from rlloop.models.encoder import Encoder
 from rlloop.run import checkpoint
+from rlloop.training import encoder_loss
 
 SPACES = {
     "last": spaces.Box(0, 255, (18, 18, 3), np.uint8),
@@ -279,3 +281,30 @@ def test_a_frame_that_two_bytes_would_leave_blank_is_refused():
     space = spaces.Box(0, 10**9, (32, 32), np.int32)
     with rlloop.online(space, spaces.Discrete(2), ["device=cpu"]) as agent, pytest.raises(UserError, match="narrow"):
         agent.act(np.arange(1024).reshape(32, 32))
+
+
+def test_a_thin_object_that_is_nearly_in_place_is_less_wrong_when_blurred():
+    columns, frames = Columns(pictured(spaces.Box(0, 255, (42, 30, 3), np.uint8), 48)), torch.zeros(3, 42, 30, 3)
+    frames[0, :, 10], frames[1, :, 11], frames[2, :, 22] = 1, 1, 1
+    here, near, far = encoder_loss.blurred(columns, frames.flatten(1))
+    assert (near - here).square().sum() < 0.1 * (far - here).square().sum()
+    assert torch.allclose(encoder_loss.blurred(columns, torch.ones(1, columns.pixels)), torch.tensor(1.0), atol=1e-4)
+
+
+def cost_of_a_bend(frames, consecutive=1.0):
+    """What a bend in the codes' path adds to the loss, for frames[3,*]. Only the earlier code moves, and unseen."""
+    encoder = Encoder(Columns(pictured(SPACES["grey"], 48)), 4, 1, torch.device("cpu"), torch.Generator())
+    encoder.foretell = lambda inputs: torch.zeros(1, 6)
+    zero, codes = torch.zeros(1, 1), torch.zeros(3, 4)
+    batch = encoder_loss.Triples(frames, codes[:, :0], codes, zero, zero, zero, zero + 1, zero + consecutive)
+    bent = codes.index_fill(0, torch.tensor(0), 1.0)
+    return float(
+        encoder_loss.encoder_loss(bent, encoder, batch)[0] - encoder_loss.encoder_loss(codes, encoder, batch)[0]
+    )
+
+
+def test_codes_are_straightened_only_where_frames_change_smoothly_within_an_episode():
+    smooth, jumping = (torch.tensor(levels)[:, None].expand(3, 324) for levels in ([1, 1.1, 1.2], [1.0, -1, 1]))
+    assert cost_of_a_bend(smooth) > 100 * cost_of_a_bend(jumping) > 0
+    assert cost_of_a_bend(smooth, consecutive=0) < 1e-3
+    assert np.isfinite(cost_of_a_bend(0 * smooth))

@@ -15,7 +15,8 @@ from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.frames import FrameBuffer
 from rlloop.data.sampler import Uniform
 from rlloop.envs.goals import Goals, warn_unrelabelled
-from rlloop.envs.spaces import discrete_columns
+from rlloop.envs.pictures import picture_of
+from rlloop.envs.spaces import discrete_columns, leaves
 from rlloop.identification.learner import NominalLearner
 from rlloop.identification.predictor_learner import PredictorLearner
 from rlloop.models.nominal import NARX
@@ -114,12 +115,12 @@ def build_learners(
 
 
 def _continuous(parts: Parts) -> torch.Tensor:
-    """For each predicted column. With pictures, none is: each burst of the encoder's learning moves the states."""
+    """For each predicted column."""
     assert parts.model is not None
-    if parts.encoder:
-        return torch.zeros(parts.model.heads.reward, dtype=torch.bool, device=parts.model.device)
-    own = torch.tensor(~discrete_columns(parts.observation_space), device=parts.model.device)
-    return torch.cat([own, own.new_ones(parts.model.heads.reward - len(own))])  # and any lags
+    vectors = [leaf for leaf in leaves(parts.observation_space) if not picture_of(leaf)]
+    flags = [not discrete for leaf in vectors for discrete in discrete_columns(leaf)]
+    own = torch.tensor(flags, dtype=torch.bool, device=parts.model.device)
+    return torch.cat([own, own.new_ones(parts.model.heads.reward - len(own))])  # and any code and lags
 
 
 def _value_learner(parts: Parts, experience: Experience, predictability: Predictability) -> ActorCriticLearner | None:

@@ -67,7 +67,8 @@ class DynamicsLearner:
             model.can_end.copy_(torch.maximum(model.can_end, steps.dones.max()))
             if self._bounds:
                 self._bounds.observe(steps)
-        if not model.nominal:  # a plant's sensor noise is its observer's business
+        # A plant's sensor noise is its observer's business, and any column of a picture's code may hold what matters.
+        if not (model.nominal or model.encoder):
             self.predictability.reweigh()
         mean, std = model.targets.mean[heads.reward].abs(), model.targets.std[heads.reward]
         model.reward_scale.copy_(std.where(std > 0, mean.where(mean > 0, 1.0)))

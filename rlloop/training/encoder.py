@@ -2,7 +2,7 @@
 
 import torch
 from torch import Generator, Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, huber_loss, pad
+from torch.nn.functional import pad
 
 from rlloop.data.frames import FrameBuffer
 from rlloop.data.sampler import Uniform
@@ -11,12 +11,11 @@ from rlloop.models.encoder import Encoder
 from rlloop.models.moments import Moments
 from rlloop.protocols import Metrics
 from rlloop.support.state import nest
+from rlloop.training.encoder_loss import CODE_NOISE, Triples, encoder_loss
 from rlloop.training.optimiser import AutogradOptimiser, falling_rates
 
 _GROWTH = 0.25  # of the rows, between two bursts
 _BURST, _BATCH, _RATE = 600, 32, 2e-3  # a burst's most gradient steps, their size, and their first learning rate
-_BLUR = 0.1  # the noise on a code
-_AHEAD, _PAID, _SMALL = 0.3, 0.1, 1e-3  # beside the picture's error: the next code's, the outcome's, the code's size
 _BLOCK = 64  # frames that are encoded together
 
 
@@ -92,37 +91,14 @@ class EncoderLearner:
         steps = self._source.windows(self._source.draw((_BATCH,), rng), 2)
         seen = torch.stack([steps.states[:, 0], steps.states[:, 1], steps.next_states[:, 1]])
         vectors, pixels = (x.to(device) for x in self._frames.unfiled(seen.flatten(0, 1)))
-        actions, rewards, dones, known = (
-            x[:, 1].to(device) for x in (steps.actions, steps.rewards, steps.dones, steps.known)
+        actions, rewards, dones, known, inside = (
+            x[:, 1].to(device) for x in (steps.actions, steps.rewards, steps.dones, steps.known, steps.mask)
         )
         vectors, rewards = (
             (vectors - units.mean[:-1]) * units.inverse[:-1],
             (rewards - units.mean[-1]) * units.inverse[-1],
         )
         frames = encoder.normalise(pixels)
-        noise = frames.new_empty(len(frames), encoder.code).normal_(std=_BLUR, generator=rng)
-        given = (encoder, frames, noise, vectors, self._actions.encode(actions), rewards, dones, known)
-        return self._optimiser.step(encoder_loss, frames, *given, rate=rate)
-
-
-def encoder_loss(
-    codes: Tensor,
-    encoder: Encoder,
-    frames: Tensor,
-    noise: Tensor,
-    vectors: Tensor,
-    normalised: Tensor,
-    *outcome: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """The first four are [3B,*]: B earlier readings, B present ones and B next ones. The rest are the B steps'.
-
-    A code must give back its picture through the noise, which keeps like pictures near, and must foretell what follows.
-    """
-    (rewards, dones, known), blurred = outcome, codes + noise
-    error = (encoder.paint(blurred[-len(normalised) :]) - frames[-len(normalised) :]).square().mean()
-    before, now, _ = torch.cat([vectors, blurred], 1).chunk(3)
-    change, reward, end = encoder.foretell(torch.cat([now, now - before, normalised], 1)).split([encoder.code, 1, 1], 1)
-    _, code, following = codes.chunk(3)
-    ahead = ((code + change - following).square() * known).mean()
-    paid = huber_loss(reward, rewards) + binary_cross_entropy_with_logits(end, dones)
-    return error + _AHEAD * ahead + _PAID * paid + _SMALL * codes.square().mean(), error
+        noise = frames.new_empty(len(frames), encoder.code).normal_(std=CODE_NOISE, generator=rng)
+        batch = Triples(frames, vectors, noise, self._actions.encode(actions), rewards, dones, known, known * inside)
+        return self._optimiser.step(encoder_loss, frames, encoder, batch, rate=rate)

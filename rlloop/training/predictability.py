@@ -19,7 +19,7 @@ class Predictability:
     """A column's unexplained share is its held-out squared error one step ahead, over its variance."""
 
     def __init__(self, model: Ensemble, continuous: Tensor) -> None:
-        """continuous[O] is false for one-hots and for a picture's code, which a Gaussian does not describe."""
+        """continuous[O] is false for one-hots, which a Gaussian does not describe."""
         self._model, self._continuous = model, continuous
         self._sums = model.can_end.new_zeros(2, len(continuous))  # squared errors, and squared distances from the mean
         self.loss_weights = model.can_end.new_ones(model.heads.outputs, 1)  # of each model output's gradient
