@@ -74,8 +74,9 @@ class Earlier:
             self._contents.get("training", {}).get("learning", {}).get("optimisers", {}),
         )
         schedule.model.predictability.adopt()
-        if schedule.value and transfer.value and "value.regularisation.state" in state:
-            schedule.value.tensors()["regularisation.state"].copy_(state["value.regularisation.state"])
+        for name in ("regularisation.state", "adaptive_discount.state"):
+            if schedule.value and transfer.value and f"value.{name}" in state:
+                schedule.value.tensors()[name].copy_(state[f"value.{name}"])
 
     def _differences(self, config: Config, keys: tuple[str, ...]) -> list[str]:
         old, new = self._settings, dotted(config.plain())

@@ -1,5 +1,6 @@
 """start_from"""
 
+import math
 import shutil
 from pathlib import Path
 
@@ -99,6 +100,16 @@ def test_it_keeps_the_inputs_weights_and_the_actors_temperature(old):
     inputs = begin("old", "new", "steps=10")._parts.model.inputs
     assert (inputs.std * inputs.inverse).tolist() == pytest.approx([0.1, 1], abs=0.03)
     assert logs.read(Path("new"))[-1]["value/temperature"] < 1e-3
+
+
+def test_the_critics_go_on_at_the_discount_that_they_had_learned_at(old):
+    shutil.copytree(old, "old")
+    contents = torch.load("old/checkpoint.pt")
+    state = contents["training"]["learning"]["optimisers"]["value.adaptive_discount.state"]
+    state[:2] = torch.tensor([0.96, math.log(0.25)])
+    torch.save(contents, "old/checkpoint.pt")
+    begin("old", "new", "steps=30")
+    assert logs.read(Path("new"))[-1]["value/discount"] == pytest.approx(0.96, abs=0.003)
 
 
 def test_a_runs_own_rows_are_drawn_three_times_in_four():
