@@ -79,6 +79,9 @@ class ActorCriticLearner:
         value, adaptive, residuals = self.value, self._adaptive, []
         if not adaptive.adapts:
             return {}
+        if value.can_end:  # a fall comes long after its cause, so a shorter horizon would not learn to avoid it
+            adaptive.restore()
+            return {}
         for stored in unseen.pieces(self._experience.chunk):
             steps = self._experience.planned_for(stored)
             now, later = value(torch.stack([steps.states, steps.next_states]), rng=rng)[..., None]

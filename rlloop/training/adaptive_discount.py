@@ -33,6 +33,11 @@ class AdaptiveDiscount:
     def adapts(self) -> bool:
         return self._least < self._most
 
+    def restore(self) -> None:
+        """Goes back to the run's own discount."""
+        self._log_horizon.zero_()
+        self.discount.fill_(self._most)
+
     def observe(self, rewards: Tensor, dones: Tensor) -> None:
         """Rewards[*] that were drawn from the whole buffer."""
         self._average.lerp_((rewards * (1 - dones)).sum() / (1 - dones).sum().clamp_min(1), 0.1)

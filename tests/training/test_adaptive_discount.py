@@ -47,7 +47,7 @@ def test_a_lower_discount_of_the_users_stands():
     assert not AdaptiveDiscount(0.9, 0.95, torch.device("cpu")).adapts
 
 
-def inflated(ends):
+def inflated(ends, terminates=False):
     """A learner whose critics say 150, after new steps in which it stood still for a reward of 1."""
     parts = make_parts(states=1, action_space=gym.spaces.Box(-1, 1, (1,)))
     buffer, (model, learner), rng = ReplayBuffer(100, 1, 1), build_learners(parts), torch.Generator().manual_seed(0)
@@ -59,6 +59,9 @@ def inflated(ends):
     parts.value.tensors()["units"].copy_(torch.tensor([150.0, 1, 0, 1000]))
     for _ in range(30):
         figures = learner.score(Uniform(buffer), rng)
+    if terminates:
+        parts.model.can_end.fill_(1)
+        figures = learner.score(Uniform(buffer), rng)
     window = next(learner._experience.windows(Uniform(buffer), torch.ones(1), 1, 1, rng))[0]
     return figures, float(learner.targets(window._replace(dones=window.dones + ends), rng))
 
@@ -68,6 +71,10 @@ def test_the_future_that_is_left_out_is_paid_the_average_reward_unless_the_episo
     assert figures["value/discount"] == pytest.approx(0.95)
     assert target == pytest.approx(1 + 0.95 * 150 + 0.04 * 100, abs=0.01)
     assert inflated(ends=True)[1] == 1
+
+
+def test_the_whole_horizon_counts_once_an_episode_has_terminated():
+    assert inflated(ends=False, terminates=True) == ({}, pytest.approx(1 + 0.99 * 150, abs=0.01))
 
 
 class Battery(gym.Env):
