@@ -102,13 +102,13 @@ def test_it_keeps_the_inputs_weights_and_the_actors_temperature(old):
     assert logs.read(Path("new"))[-1]["value/temperature"] < 1e-3
 
 
-def test_the_critics_go_on_at_the_discount_that_they_had_learned_at(old):
-    shutil.copytree(old, "old")
+def test_the_critics_go_on_at_the_discount_that_they_had_learned_at():
+    learn("Pendulum-v1", "old", "steps=100", "value=learned")
     contents = torch.load("old/checkpoint.pt")
     state = contents["training"]["learning"]["optimisers"]["value.adaptive_discount.state"]
     state[:2] = torch.tensor([0.96, math.log(0.25)])
     torch.save(contents, "old/checkpoint.pt")
-    begin("old", "new", "steps=30")
+    begin("old", "new", "steps=30", env="Pendulum-v1")
     assert logs.read(Path("new"))[-1]["value/discount"] == pytest.approx(0.96, abs=0.003)
 
 
