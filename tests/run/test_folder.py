@@ -143,7 +143,8 @@ signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 for size in (0, 500, 3000, 8000, 200000):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
     try:
-        rlloop.learn(None, [*{POINT}, "backend=torch", "steps=1000", "learn.every=1", "checkpoint.every=0"])
+        rlloop.learn(None, [*{POINT}, "backend=torch", "steps=1000", "learn.every=1", "checkpoint.every=0",
+                            "terminal_reward=1"])
     except rlloop.UserError as error:
         print(error)
 """
