@@ -1,5 +1,6 @@
 """A training run on envs or a dataset, from its settings to its end."""
 
+import gc
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ from typing import Any
 
 from rlloop.build.parts import Parts
 from rlloop.config.schema import Config
-from rlloop.envs.spaces import rebuild
+from rlloop.envs.spaces import observation_size, rebuild
 from rlloop.protocols import Metrics
 from rlloop.run import folder
 from rlloop.run.signals import Signals
@@ -22,11 +23,22 @@ from rlloop.support.machine import computing, find_device
 from rlloop.training.evaluation import play, summarise
 from rlloop.training.loop import Callback, Loop
 
+_WORTH_FREEING = 2**21  # numbers in the stored observations; a full garbage collection takes a fifth of a second
+
 
 def train(
     config: Config, path: Path, source: EnvSource = None, callback: Callback | None = None
 ) -> tuple[Parts, dict[str, Any]]:
     """From settings to the trained agent and the run's summary. `path` is absolute."""
+    parts, summary, stored = _train(config, path, source, callback)
+    if stored >= _WORTH_FREEING:  # reference cycles hold the buffer, so runs in one process would pile up
+        gc.collect()
+    return parts, summary
+
+
+def _train(
+    config: Config, path: Path, source: EnvSource, callback: Callback | None
+) -> tuple[Parts, dict[str, Any], int]:
     find_device(config.device)
     if not config.steps and not (config.dataset or config.start_from):
         raise UserError("steps=0 leaves nothing to learn from: raise steps, or give a dataset")
@@ -46,7 +58,7 @@ def train(
         if not (config.steps or config.model_only) and run.parts.refusal:
             advice = ". See report.html, and step_test.csv for what to log next" * (path / "step_test.csv").exists()
             raise UserError(f"{run.parts.refusal}. The model is in {path}, for imagine and for more steps{advice}")
-        return run.parts, run.summary()
+        return run.parts, run.summary(), len(run.trainer.recorder.buffer) * observation_size(task.observation_space)
 
 
 def _evaluate(run: Run, pause: Callable[[], None]) -> Metrics:

@@ -61,9 +61,8 @@ class Schedule:
         count = self.source.added - self._seen
         new = self.source.newest(count)
         metrics = self._score(new) if self.rounds else {}
-        scored = bool(self.rounds)
         self._begin_round()
-        if scored and isinstance(self.value, ActorCriticLearner):
+        if self.rounds > 1 and isinstance(self.value, ActorCriticLearner):
             metrics |= torch.no_grad()(self.value.score)(new, self.rng)
         metrics |= self.encoder.update(self.rng) if self.encoder else {}
         self._observe(new)
