@@ -95,7 +95,7 @@ UNTUNED = {  # the env, its steps, seeds and episodes, and any overrides
     "pixels_breakout": ("experiments.envs:Breakout-v0", 100_000, 2, 50, ""),
     "pixels_cartpole": (
         "shimmy:dm_control/cartpole-swingup-v0",
-        *(100_000, 1, 10),
+        *(100_000, 2, 10),
         f" env.action_repeat=2 env.pixels=84 +env.kwargs.render_kwargs={SMALL_RENDER}",
     ),
 }

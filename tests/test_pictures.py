@@ -21,9 +21,10 @@ from rlloop.envs.columns import Columns
 from rlloop.envs.pictures import picture_of, pictured, rendered
 from rlloop.envs.spaces import describe, flatten, rebuild
 from rlloop.models.encoder import Encoder
-from rlloop.run import checkpoint
+from rlloop.run import checkpoint, logs
 from rlloop.runner import training
-from rlloop.training import encoder_loss
+from rlloop.training import encoder_loss, value_expansion
+from rlloop.training.predictability import Predictability
 
 SPACES = {
     "last": spaces.Box(0, 255, (18, 18, 3), np.uint8),
@@ -62,6 +63,14 @@ class Bar(gym.Env):
         return {"image": image, "place": np.float32([self._place])} if self._beside else image
 
 
+class SmoothBar(Bar):
+    action_space = spaces.Box(0, 2, (1,))
+
+    def step(self, action):
+        return super().step(round(float(action[0])))
+
+
+gym.register("SmoothBar-v0", SmoothBar, max_episode_steps=8)
 gym.register("Bar-v0", Bar, max_episode_steps=8)
 BAR, QUICK = "test_pictures:Bar-v0", ("steps=40", "model.updates=0.1")
 
@@ -319,3 +328,13 @@ def test_a_large_runs_frames_are_freed_when_it_ends(tmp_path, monkeypatch):
     controller = learn(BAR, tmp_path, *QUICK)
     assert sum(type(thing) is frames.Frames for thing in gc.get_objects()) == before
     assert controller.act(Bar().reset()[0]) in range(3)
+
+
+@pytest.mark.parametrize(("env", "expected"), [("SmoothBar", [0.45, 0.3, 0.15, 0, 0, 0]), ("Bar", [0.6] * 6)])
+def test_imagined_steps_fade_out_for_box_actions_and_the_discount_is_fixed(monkeypatch, env, expected):
+    monkeypatch.setattr(value_expansion, "_PICTURE_ROWS", 40)
+    monkeypatch.setattr(Predictability, "error", 0.0)
+    controller = learn(f"test_pictures:{env}-v0", "run", "steps=60", "learn.every=10", "model.updates=0.1")
+    shares = [line["value/imagined"] for line in logs.read(Path("run")) if "value/imagined" in line]
+    assert shares == pytest.approx(expected)
+    assert controller.config["value"]["least_discount"] == 1

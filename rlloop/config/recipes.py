@@ -69,6 +69,7 @@ def picture_recipe(sizes: Sizes) -> dict[str, Any]:
         "model.linear": False,
         "model.hidden": [128, 128],
         "model.taper": 1000,
+        "value.least_discount": 1.0,  # or a poor code's errors would shorten the horizon past what the task needs
         "explore.warmup": 1000,
         "explore.correlation": round(0.6**sizes.actions, 2) if sizes.actions else 0.3,
     }

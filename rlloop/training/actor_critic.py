@@ -91,7 +91,7 @@ class ActorCriticLearner:
 
     def update(self, source: Sampler, rng: Generator, steps: int, optimism: float = 0.0) -> Metrics:
         """One round of `steps` gradient steps. Gives the figures to log."""
-        settings, share = self.settings, self._expansion.adapt(source.dataset_share)
+        settings, share = self.settings, self._expansion.adapt(source.dataset_share, source.added)
         error, done = self._expansion.predictability.error, int(self._critics.tensors()["steps"])
         copying = self._regularisation.begin(source.dataset_share, error, done)
         # The targets move on about once for each pass over the rows, which is often while those are few.

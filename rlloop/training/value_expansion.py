@@ -18,6 +18,8 @@ _FAR = 10  # standard deviations from the data, past which a rollout starts agai
 _DRIFT = 0.25  # a rollout goes on until its errors would sum to about this many standard deviations
 _COMPARED = 5  # one rollout in this many is also stepped with no noise
 _USELESS = 0.5  # the error of one step at which imagined ones have no weight left
+# A picture's code is no Markov state, so more rows do not cure its model's bias, and the actor comes to exploit it.
+_PICTURE_ROWS = 25_000  # by which the share has fallen to 0
 
 
 class ValueExpansion:
@@ -31,21 +33,23 @@ class ValueExpansion:
         predictability: Predictability,
         share: float,
         rollouts: int,
+        pictures: bool = False,
     ) -> None:
         """`share` is the imagined rows' part of the critics' loss, with a perfect model."""
         self._value, self._objective, self.predictability, self._most = value, objective, predictability, share
         self._imagination, zeros = replace(imagination, sample_noise=True, particles=1), value.centre.new_zeros
         self._states, self._going = zeros(rollouts, value.actor.sizes[0]), zeros(rollouts, 1, dtype=torch.bool)
         self.share, self._restarts = zeros(2)
+        self._fades = pictures and not value.actions.groups  # choices have no gradient to climb
 
     def tensors(self) -> dict[str, Tensor]:
         return {"states": self._states, "going": self._going}
 
-    def adapt(self, dataset_share: float) -> float:
+    def adapt(self, dataset_share: float, rows: int) -> float:
         """Call it before each round. Gives the share. Only the agent's own rows correct what it wrongly imagines."""
-        error = self.predictability.error
+        error, fade = self.predictability.error, max(1 - rows / _PICTURE_ROWS, 0) if self._fades else 1
         self._restarts.fill_(error / _DRIFT)
-        self.share.fill_(share := self._most * (1 - dataset_share) * max(1 - error / _USELESS, 0))
+        self.share.fill_(share := self._most * fade * (1 - dataset_share) * max(1 - error / _USELESS, 0))
         return share
 
     def step(self, real: Tensor, later: Later, rng: Generator, optimism: float) -> list[Tensor]:

@@ -63,7 +63,7 @@ def test_the_models_noise_does_not_lower_the_targets_on_average():
 def test_their_share_falls_with_the_models_error_and_with_a_datasets_share(error, logged, share):
     model, value = build_learners(make_parts(**LINE))
     model.predictability.tensors()["sums"].copy_(torch.tensor([[error**2], [1.0]]))
-    assert value._expansion.adapt(logged) == pytest.approx(share)
+    assert value._expansion.adapt(logged, 10**6) == pytest.approx(share)
 
 
 def test_a_return_that_is_not_finite_has_no_weight():
