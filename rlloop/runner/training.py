@@ -23,7 +23,9 @@ from rlloop.support.machine import computing, find_device
 from rlloop.training.evaluation import play, summarise
 from rlloop.training.loop import Callback, Loop
 
-_WORTH_FREEING = 2**21  # numbers in the stored observations; a full garbage collection takes a fifth of a second
+_WORTH_FREEING = (
+    2**21
+)  # numbers in the stored observations; below this, a full garbage collection is not worth its time
 
 
 def train(

@@ -18,7 +18,7 @@ _FAR = 10  # standard deviations from the data, past which a rollout starts agai
 _DRIFT = 0.25  # a rollout goes on until its errors would sum to about this many standard deviations
 _COMPARED = 5  # one rollout in this many is also stepped with no noise
 _USELESS = 0.5  # the error of one step at which imagined ones have no weight left
-# A picture's code is no Markov state, so more rows do not cure its model's bias, and the actor comes to exploit it.
+# With pictures, imagined steps help early on, but later make the policy collapse.
 _PICTURE_ROWS = 25_000  # by which the share has fallen to 0
 
 
