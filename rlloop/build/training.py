@@ -125,8 +125,9 @@ def _continuous(parts: Parts) -> torch.Tensor:
 
 def _value_learner(parts: Parts, experience: Experience, predictability: Predictability) -> ActorCriticLearner | None:
     config, v, agent, value = parts.config, parts.config.value, parts.agent, parts.value
-    if value is None or parts.model is None:
+    if value is None:
         return None
+    assert parts.model is not None
     settings = Settings(config.discount, v.batch_size, v.horizon, v.learning_rate, v.least_discount)
     regularisation = Regularisation(value, v.divergence, v.imitation, config.offline.cloning)
     imagining = (agent.imagination, agent.objective, predictability, v.imagined, GROUP * (v.batch_size // 2))

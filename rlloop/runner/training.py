@@ -23,9 +23,8 @@ from rlloop.support.machine import computing, find_device
 from rlloop.training.evaluation import play, summarise
 from rlloop.training.loop import Callback, Loop
 
-_WORTH_FREEING = (
-    2**21
-)  # numbers in the stored observations; below this, a full garbage collection is not worth its time
+# Numbers in the stored observations. Below this, a full garbage collection is not worth its time.
+_WORTH_FREEING = 2**21
 
 
 def train(

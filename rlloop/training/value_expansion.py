@@ -47,7 +47,8 @@ class ValueExpansion:
 
     def adapt(self, dataset_share: float, rows: int) -> float:
         """Call it before each round. Gives the share. Only the agent's own rows correct what it wrongly imagines."""
-        error, fade = self.predictability.error, max(1 - rows / _PICTURE_ROWS, 0) if self._fades else 1
+        error = self.predictability.error
+        fade = max(1 - rows / _PICTURE_ROWS, 0) if self._fades else 1
         self._restarts.fill_(error / _DRIFT)
         self.share.fill_(share := self._most * fade * (1 - dataset_share) * max(1 - error / _USELESS, 0))
         return share
