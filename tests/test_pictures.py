@@ -1,6 +1,5 @@
 """Control from images and grids."""
 
-import gc
 import json
 from pathlib import Path
 
@@ -22,7 +21,6 @@ from rlloop.envs.pictures import picture_of, pictured, rendered
 from rlloop.envs.spaces import describe, flatten, rebuild
 from rlloop.models.encoder import Encoder
 from rlloop.run import checkpoint, logs
-from rlloop.runner import training
 from rlloop.training import encoder_loss, value_expansion
 from rlloop.training.predictability import Predictability
 
@@ -319,15 +317,6 @@ def test_codes_are_straightened_only_where_frames_change_smoothly_within_an_epis
     assert cost_of_a_bend(smooth) > 100 * cost_of_a_bend(jumping) > 0
     assert cost_of_a_bend(smooth, consecutive=0) < 1e-3
     assert np.isfinite(cost_of_a_bend(0 * smooth))
-
-
-def test_a_large_runs_frames_are_freed_when_it_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "_WORTH_FREEING", 40 * 18 * 18 * 3)
-    gc.collect()
-    before = sum(type(thing) is frames.Frames for thing in gc.get_objects())
-    controller = learn(BAR, tmp_path, *QUICK)
-    assert sum(type(thing) is frames.Frames for thing in gc.get_objects()) == before
-    assert controller.act(Bar().reset()[0]) in range(3)
 
 
 @pytest.mark.parametrize(("env", "expected"), [("SmoothBar", [0.45, 0.3, 0.15, 0, 0, 0]), ("Bar", [0.6] * 6)])

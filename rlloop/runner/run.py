@@ -2,8 +2,10 @@
 
 import math
 import warnings
+import weakref
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -94,9 +96,9 @@ class Run:
         self.replay_store = stack.enter_context(closing(ReplayStore(path, recorder.buffer, choices)))
         self.collector = Collector(task.training, recorder, config.seed) if task.training else None
         watch = None if config.terminal_reward else QuittingWatch()
-        self.trainer = Trainer(
-            recorder, learning, self._log, self._reconsider, self._review, config.buffer.capacity, watch
-        )
+        # Bound methods would make a reference cycle, which would keep the buffer alive after the run.
+        log, reconsider, review = (partial(f, weakref.proxy(self)) for f in (Run._log, Run._reconsider, Run._review))
+        self.trainer = Trainer(recorder, learning, log, reconsider, review, config.buffer.capacity, watch)
 
         if saved is not None:
             self._restore(saved)

@@ -1,6 +1,5 @@
 """A training run on envs or a dataset, from its settings to its end."""
 
-import gc
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,7 +10,7 @@ from typing import Any
 
 from rlloop.build.parts import Parts
 from rlloop.config.schema import Config
-from rlloop.envs.spaces import observation_size, rebuild
+from rlloop.envs.spaces import rebuild
 from rlloop.protocols import Metrics
 from rlloop.run import folder
 from rlloop.run.signals import Signals
@@ -23,23 +22,11 @@ from rlloop.support.machine import computing, find_device
 from rlloop.training.evaluation import play, summarise
 from rlloop.training.loop import Callback, Loop
 
-# Numbers in the stored observations. Below this, a full garbage collection is not worth its time.
-_WORTH_FREEING = 2**21
-
 
 def train(
     config: Config, path: Path, source: EnvSource = None, callback: Callback | None = None
 ) -> tuple[Parts, dict[str, Any]]:
     """From settings to the trained agent and the run's summary. `path` is absolute."""
-    parts, summary, stored = _train(config, path, source, callback)
-    if stored >= _WORTH_FREEING:  # reference cycles hold the buffer, so runs in one process would pile up
-        gc.collect()
-    return parts, summary
-
-
-def _train(
-    config: Config, path: Path, source: EnvSource, callback: Callback | None
-) -> tuple[Parts, dict[str, Any], int]:
     find_device(config.device)
     if not config.steps and not (config.dataset or config.start_from):
         raise UserError("steps=0 leaves nothing to learn from: raise steps, or give a dataset")
@@ -59,7 +46,7 @@ def _train(
         if not (config.steps or config.model_only) and run.parts.refusal:
             advice = ". See report.html, and step_test.csv for what to log next" * (path / "step_test.csv").exists()
             raise UserError(f"{run.parts.refusal}. The model is in {path}, for imagine and for more steps{advice}")
-        return run.parts, run.summary(), len(run.trainer.recorder.buffer) * observation_size(task.observation_space)
+        return run.parts, run.summary()
 
 
 def _evaluate(run: Run, pause: Callable[[], None]) -> Metrics:
