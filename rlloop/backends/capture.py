@@ -29,6 +29,10 @@ class Captured:
         self._function, self._mutated, self._device, self._failed = function, list(mutated), device, failed
         self._recordings: dict[tuple, Recording | None] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        """A graph points into the original's memory, so a copy records its own."""
+        return vars(self) | {"_recordings": {}}
+
     def __call__(self, *args: Tensor | Generator | float) -> tuple[Tensor, ...]:
         key = tuple(getattr(arg, "shape", None if isinstance(arg, Generator) else arg) for arg in args)
         if key not in self._recordings and not device_is_shared():

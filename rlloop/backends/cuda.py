@@ -14,6 +14,7 @@ from rlloop.backends.trimmed_rollout import TrimmedRollout
 from rlloop.envs.actions import Actions
 from rlloop.models.ensemble import Ensemble
 from rlloop.models.mlp import MLP
+from rlloop.planners._names import SAMPLING
 from rlloop.problem.costs import MoveCost
 from rlloop.problem.problem import Problem
 from rlloop.protocols import Backend, Function, Model, Optimiser, Rollout
@@ -58,7 +59,7 @@ class Graphed(Trimmed):
     def supports(self, model: Model, planner: str | None, problem: Problem) -> bool:
         """A user's planner or function may do what a graph cannot hold."""
         plain = all(type(term) is MoveCost for term in problem.terms) and problem.termination is None
-        return plain and planner in ("cem", "icem", "mppi", "random") and super().supports(model, planner, problem)
+        return plain and planner in SAMPLING and super().supports(model, planner, problem)
 
     def compile(self, function: Function, mutated: Iterable[Tensor]) -> Function:
         return Captured(function, mutated, self._device, self._failed)

@@ -26,6 +26,7 @@ from rlloop.build.user_code import Checked, make_planner
 from rlloop.config.schema import Config
 from rlloop.data.roles import Roles
 from rlloop.envs.actions import BoxActions, make_actions
+from rlloop.envs.columns import Columns
 from rlloop.models.ensemble import Ensemble
 from rlloop.models.intervals import Intervals
 from rlloop.models.known import KnownDynamics
@@ -68,7 +69,8 @@ def build(
     device: torch.device | None = None,
 ) -> Parts:
     """On the first backend that supports the parts, or the reference. `batch` is the most envs at once."""
-    actions, deadline = make_actions(action_space, device or device_of(config)), config.planner.deadline_ms
+    device = device or device_of(config, Columns(observation_space).size)
+    actions, deadline = make_actions(action_space, device), config.planner.deadline_ms
     encoder = make_encoder(config, observation_space, actions)
     signals = Roles(encoder.size) if encoder else make_roles(config, observation_space)
     stack, ranges = make_stack(config, signals, actions), make_ranges(config, observation_space, actions.device)

@@ -16,6 +16,7 @@ from rlloop.build.training import build_learners
 from rlloop.config.schema import Config
 from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.sampler import Uniform
+from rlloop.envs.columns import Columns
 from rlloop.protocols import Backend
 from rlloop.support.errors import UserError, first_cause
 from rlloop.support.machine import device_is_shared
@@ -26,14 +27,13 @@ _NARROW = 128
 
 def build_fastest(config: Config, observation_space: Space, action_space: Space, batch: int = 1) -> Parts:
     spaces, strict = (observation_space, action_space), config.backend == "fused"
-    parts = build(config, *spaces, backends(config), batch=batch)
+    options = backends(config, device_of(config, Columns(observation_space).size))
+    parts = build(config, *spaces, options, batch=batch)
     if strict and isinstance(parts.backend, Reference):
         model = config.model
         named = {"model.network": model.network, "model.physics": model.physics, "model.loss": model.loss}
         own = next((key for key, path in (named | {"value.learner": config.value.learner}).items() if path), None)
-        cause = (
-            f"{own or 'this model'} has no fast path" if own or backends(config) else "rlloop.backends is not installed"
-        )
+        cause = f"{own or 'this model'} has no fast path" if own or options else "rlloop.backends is not installed"
         raise UserError(f"backend=fused, but {cause}: use backend=auto")
     if parts.backend.fixed_batch and not device_is_shared():  # or else nothing will be captured
         try:
@@ -59,11 +59,11 @@ def rebuilt(parts: Parts, config: Config) -> Parts:
     return new
 
 
-def backends(config: Config) -> list[Backend]:
+def backends(config: Config, device: torch.device) -> list[Backend]:
     """Fastest first."""
     if config.backend == "torch" or config.model.loss or config.value.learner or find_spec("rlloop.backends") is None:
         return []
-    if (device := device_of(config)).type == "cpu":
+    if device.type == "cpu":
         with collector_paused():
             from rlloop.backends.cpu import Fused
 
@@ -79,7 +79,7 @@ def verify_captured(config: Config, observation_space: Space, action_space: Spac
     """Trains and runs two throwaway agents on made-up data; raises if the captured one differs."""
     from rlloop.backends.cuda import Graphed
 
-    device, rng = device_of(config), np.random.default_rng(0)
+    device, rng = device_of(config, Columns(observation_space).size), np.random.default_rng(0)
     graphed = Graphed(device, True, config.precision == "auto")
     fast, plain = (build(config, observation_space, action_space, one) for one in ([graphed], []))
     assert fast.model is not None

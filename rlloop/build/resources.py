@@ -10,23 +10,34 @@ from rlloop.data.buffer import ReplayBuffer
 from rlloop.data.datasets import Dataset
 from rlloop.data.frames import MAX_ROWS, FrameBuffer, Frames
 from rlloop.envs.columns import Columns
+from rlloop.planners._names import NAMES, SAMPLING
 from rlloop.support.errors import UserError
 from rlloop.support.machine import check_memory, find_device
 
 USUAL_CAPACITY = 1_000_000
 _MOST_ROWS = 10_000_000  # of a dataset that the default grows for
 _OVERHEAD = 150  # Python's, in bytes for each frame
-_WORTH_A_GPU = 2e7  # multiplications in one imagined step; fewer take a core less time than their launches would
+# Multiplications in one imagined step. Fewer take a core less time than their launches do, from a graph or one by one.
+_WORTH_A_GRAPH, _WORTH_LAUNCHES = 4e6, 4e7
 
 
-def device_of(config: Config, key: str = "device") -> torch.device:
-    """`auto` leaves plants and small networks on the CPU."""
+def device_of(config: Config, observed: int, key: str = "device") -> torch.device:
+    """`auto` leaves plants and small networks on the CPU. `observed` is an observation's size."""
     model, name = config.model, config.device if key == "device" else config.buffer.device
     rows = config.num_envs * config.planner.population * model.members * model.particles
-    small = rows * sum(a * b for a, b in pairwise(model.hidden)) < _WORTH_A_GPU and not model.network
+    work = rows * sum(a * b for a, b in pairwise([observed, *model.hidden, 2 * observed]))
+    small = work < (_WORTH_A_GRAPH if _capturable(config) else _WORTH_LAUNCHES) and not model.network
     if name == "auto" and not model.resolution and (small or model.linear):
         return torch.device("cpu")
     return find_device(name, key)
+
+
+def _capturable(config: Config) -> bool:
+    """Whether to expect the `cuda_graph` backend, before there are parts to ask it about."""
+    planner, limits = config.planner, config.limits
+    own = (config.reward, config.termination, config.model.loss, config.value.learner, planner.deadline_ms)
+    limited = limits.on_state or limits.cost is not None or config.constrains_actions
+    return config.backend != "torch" and NAMES.get(planner._target_) in SAMPLING and not (any(own) or limited)
 
 
 def check_agent(config: Config, observed: int, action_size: int, batch: int, device: torch.device) -> None:
@@ -74,7 +85,7 @@ def room_for(dataset: Dataset, config: Config, earlier: dict[str, Any] | None) -
 
 def make_buffer(config: Config, columns: Columns, width: int, rows: int) -> ReplayBuffer:
     """With room for no more than the `rows` that this run can come to."""
-    capacity, device = config.buffer.capacity, device_of(config, "buffer.device")
+    capacity, device = config.buffer.capacity, device_of(config, columns.size, "buffer.device")
     rows = max(1, min(capacity, rows))
     fix = "lower buffer.capacity" + (", or set buffer.device=cpu" if device.type == "cuda" else "")
     # Whoever raises the capacity means to fill it, and should hear now if they cannot.

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import torch
 from torch import Generator, Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from rlloop.envs.columns import Columns
 from rlloop.envs.pictures import Picture
@@ -81,15 +81,28 @@ class Encoder:
             self._nets.requires_grad_(False)
 
 
+class Convolution(nn.Conv2d):
+    """Off the CPU it is a matrix product. cuDNN rounds to TF32, and its gradients differ from run to run."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """x[M,in,H,W] -> [M,out,H',W']"""
+        if x.is_cpu:
+            return super().forward(x)
+        assert self.bias is not None
+        side, stride = self.kernel_size[0], self.stride[0]
+        patches = pad(x, [int(self.padding[0])] * 4).unfold(2, side, stride).unfold(3, side, stride)
+        return torch.einsum("mchwij,ocij->mohw", patches, self.weight) + self.bias[:, None, None]
+
+
 def _tower(picture: Picture) -> tuple[nn.Module, int]:
     """Convolutions that suit its size, and the count of their outputs."""
     sides, channels = picture.sides, picture.channels
     if max(sides) <= _GRID:
-        return nn.Sequential(nn.Conv2d(channels, 16, 3, padding=1), nn.Flatten()), 16 * math.prod(sides)
+        return nn.Sequential(Convolution(channels, 16, 3, 1, 1), nn.Flatten()), 16 * math.prod(sides)
     layers: list[nn.Module] = []
     while max(sides) > _COARSE:
         wider = 32 if layers else 16
-        layers += [nn.Conv2d(channels, wider, 3, 2, 1), nn.SiLU()]
+        layers += [Convolution(channels, wider, 3, 2, 1), nn.SiLU()]
         sides, channels = (-(-sides[0] // 2), -(-sides[1] // 2)), wider
     return nn.Sequential(*layers[:-1], nn.Flatten()), channels * math.prod(sides)
 

@@ -7,3 +7,4 @@ NAMES = {
     "rlloop.planners.RandomShooting": "random",
     "rlloop.planners.Gradient": "gradient",
 }
+SAMPLING = ("cem", "icem", "mppi", "random")

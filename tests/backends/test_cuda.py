@@ -1,20 +1,22 @@
 """The GPU paths. Those tests that are not marked check the same logic without a GPU."""
 
+import copy
 import gc
 import json
+import pickle
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import POINT, call, make_backend, make_parts, refusal, scramble, settings, training_state
+from helpers import POINT, call, learn, make_backend, make_parts, refusal, scramble, settings, training_state
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rlloop
 from experiments import gpu
+from experiments.heater import Heater
 from rlloop import train
 from rlloop.backends.capture import Captured
 from rlloop.backends.cuda import Graphed
@@ -24,6 +26,7 @@ from rlloop.build.resources import device_of
 from rlloop.build.training import build_learners
 from rlloop.config.recipes import Sizes
 from rlloop.envs.pictures import pictured
+from rlloop.models.encoder import Convolution
 from rlloop.models.mlp import product
 from rlloop.training import losses
 
@@ -31,6 +34,7 @@ PLANNERS = ["cem", "icem", "mppi", "random"]
 SPACES = [spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3])]
 KINDS = [*((space, "planner.offsets=false") for space in SPACES), (SPACES[0], "value=learned")]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+BAR = "test_pictures:Bar-v0"
 CPU, META = torch.device("cpu"), torch.device("meta")
 
 
@@ -40,7 +44,7 @@ def backend_of(run):
 
 @pytest.fixture
 def captured_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(backends, "backends", lambda config: [Graphed(CPU, config.backend == "fused")])
+    monkeypatch.setattr(backends, "backends", lambda config, device: [Graphed(CPU, config.backend == "fused")])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -79,7 +83,7 @@ def test_the_captured_path_passes_its_check(planner, space, kind, device):
 )
 def test_static_buffers_train_exactly_as_the_uncaptured_path(choice, monkeypatch):
     for backend in ("cuda_graph", "cuda_trimmed"):
-        monkeypatch.setattr(backends, "backends", lambda config, backend=backend: [make_backend(backend, CPU)])
+        monkeypatch.setattr(backends, "backends", lambda *_, backend=backend: [make_backend(backend, CPU)])
         call(train, *POINT, *choice.split(), "eval.episodes=1", "eval.every=30", f"hydra.run.dir={backend}")
         assert backend_of(backend) == backend
     assert training_state("cuda_graph") == training_state("cuda_trimmed")
@@ -166,10 +170,44 @@ def test_no_batched_product_has_an_inner_size_of_one(backend):
     assert inner and 1 not in inner
 
 
-def test_the_broadcast_product_equals_the_batched_one():
-    class Elsewhere(torch.Tensor):
-        is_cpu = False
+class Elsewhere(torch.Tensor):
+    is_cpu = False
 
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_convolution_as_a_product_equals_torchs(stride):
+    layer, x = Convolution(3, 5, 3, stride, 1), torch.randn(2, 3, 7, 10)
+    torch.testing.assert_close(layer(x.as_subclass(Elsewhere)).as_subclass(torch.Tensor), layer(x))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("env", ["Point-v0", BAR])
+def test_a_resume_on_a_gpu_is_exact(env):
+    learn(env, "whole", "device=cuda", "model.updates=0.1")
+    for steps in (34, 60):
+        learn(env, "broken", "device=cuda", "model.updates=0.1", f"steps={steps}")
+    assert training_state("whole") == training_state("broken")
+
+
+@pytest.mark.cuda
+def test_auto_moves_a_run_to_the_cpu_once_it_proves_to_be_a_plant():
+    settings = ("device=auto", "planner.population=30000", "explore.warmup=200", "learn.every=100")
+    learn(Heater, "short", *settings, "steps=20")
+    learn(Heater, "run", *settings, "steps=202")
+    assert [backend_of(run) for run in ("short", "run")] == ["cuda_graph", "fused"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_copy_of_a_controller_records_its_own_graphs(device, request):
+    if device == "cpu":
+        request.getfixturevalue("captured_on_the_cpu")
+    controller = learn("Point-v0", "run", f"device={device}")
+    action = controller.predict([0.5, 0.5])[0]
+    for other in (pickle.loads(pickle.dumps(controller)), copy.deepcopy(controller)):
+        assert not other._agent._decide._recordings and np.array_equal(other.predict([0.5, 0.5])[0], action)
+
+
+def test_the_broadcast_product_equals_the_batched_one():
     for i, j, k in [(1, 4, 5), (4, 1, 5), (4, 5, 1)]:
         a, b, plus = torch.randn(2, i, j), torch.randn(2, j, k), torch.randn(2, i, 1)
         torch.testing.assert_close(product(a.as_subclass(Elsewhere), b, plus).as_subclass(torch.Tensor), a @ b + plus)
@@ -276,10 +314,8 @@ def test_nothing_process_wide_is_touched_while_a_thread_learns(monkeypatch, capt
 @pytest.mark.parametrize(("asked", "ran"), [("auto", "tf32"), ("float32", "float32")])
 def test_the_summary_names_the_precision_that_ran(asked, ran, monkeypatch, tmp_path):
     bmm, seen = torch.bmm, set()
-    monkeypatch.setattr(backends, "device_of", lambda config: SimpleNamespace(type="cuda"))
-    chosen = backends.backends(make_parts(f"precision={asked}", "backend=auto").config)[-1]
-    monkeypatch.undo()
-    monkeypatch.setattr(backends, "backends", lambda config: [chosen])
+    chosen = backends.backends(make_parts(f"precision={asked}", "backend=auto").config, torch.device("cuda"))[-1]
+    monkeypatch.setattr(backends, "backends", lambda *_: [chosen])
     monkeypatch.setattr(
         torch, "bmm", lambda *a, **k: seen.add(torch.backends.cuda.matmul.fp32_precision) or bmm(*a, **k)
     )
@@ -297,16 +333,21 @@ def test_a_failed_capture_never_had_the_callers_generator(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "expected"),
+    ("observed", "overrides", "expected"),
     [
-        ("", "cpu"),
-        ("signals.setpoints=[1] planner.population=100000", "cpu"),
-        ("model.members=5 model.hidden=[200,200,200,200] planner.population=400", "cuda"),
-        ("device=cuda", "cuda"),
+        (3, "", "cpu"),
+        (17, "", "cpu"),
+        (17, "model.hidden=[512,512]", "cuda"),
+        (348, "", "cuda"),
+        (348, "reward=toys.near_corner", "cpu"),
+        (348, "planner=gradient", "cpu"),
+        (3, "signals.setpoints=[1] planner.population=100000", "cpu"),
+        (3, "model.members=5 model.hidden=[200,200,200,200] planner.population=400 reward=toys.near_corner", "cuda"),
+        (3, "device=cuda", "cuda"),
     ],
 )
-def test_auto_takes_a_gpu_only_where_it_should_be_faster(overrides, expected, monkeypatch):
+def test_auto_takes_a_gpu_only_where_it_should_be_faster(observed, overrides, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    config = settings(Sizes(3, 1), *overrides.split())
-    assert device_of(config).type == device_of(config, "buffer.device").type == expected
+    config = settings(Sizes(observed, 1), *overrides.split())
+    assert device_of(config, observed).type == device_of(config, observed, "buffer.device").type == expected
