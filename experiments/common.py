@@ -68,9 +68,9 @@ def run_cases(name: str, description: str | None, *cases: Callable[[Path], Itera
             save(f"{name}_{case}", [shown(row) for row in known[case](root)])
 
 
-def train(overrides: str, path: Path) -> dict[str, Any]:
+def train(overrides: str, path: Path, device: str = "cpu") -> dict[str, Any]:
     """Trains in `path`, or continues there. The curve's rows are step, seconds of training and return."""
-    rlloop.learn(None, ["device=cpu", *overrides.split(), f"hydra.run.dir={path}"])
+    rlloop.learn(None, [f"device={device}", *overrides.split(), f"hydra.run.dir={path}"])
     return outcome(path)
 
 

@@ -18,7 +18,8 @@ from torch.profiler import ProfilerActivity, profile
 
 import rlloop
 from experiments.agents import deciding, untrained
-from experiments.common import HERE, RESULTS, interleave, outcome, save, scratch, shown, timer
+from experiments.common import HERE, RESULTS, interleave, outcome, save, scratch, shown, timer, train
+from experiments.learning import SUITES, UNTUNED
 from rlloop.agent.explorer import Phase
 from rlloop.backends.cuda import Graphed
 from rlloop.build.parts import Parts
@@ -68,6 +69,14 @@ def headline(device: str, seed: int) -> dict[str, Any]:
             "rlloop.train", "env=pendulum", f"device={device}", f"seed={seed}", f"hydra.run.dir={path}", limit=180
         )
         return row if row["exit"] else judged(outcome(path), device)
+
+
+def learned(device: str, suite: str) -> dict[str, Any]:
+    """A suite's first run, to compare with the same on a CPU."""
+    (trial,) = SUITES[suite].values()
+    with scratch() as path:
+        every = f"steps={trial.stops[-1]} eval.every={trial.stops[0]} eval.episodes={trial.episodes}"
+        return judged(train(f"{trial.overrides} {every} checkpoint.every=10000", path, device), device)
 
 
 def learning(parts: Parts) -> Callable[[], object]:
@@ -134,6 +143,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", help="cpu tries this script itself")
     parser.add_argument("--out", type=Path, default=RESULTS)
     parser.add_argument("--only", default="", metavar="REGEX", help="the stages whose names it finds")
+    parser.add_argument("--learn", nargs="+", choices=UNTUNED, metavar="SUITE", help="whole runs instead, such as ant")
     args = parser.parse_args()
     device = args.device
     try:
@@ -142,7 +152,7 @@ def main() -> None:
         sys.exit(f"error: {error}")
     torch.set_num_threads(1)
     stages = {
-        "tests": partial(command, "pytest", "-q", "-m", "cuda", "--tb=short", "tests/backends/test_cuda.py", limit=150),
+        "tests": partial(command, "pytest", "-q", "-m", "cuda", "--tb=short", "tests/backends/test_cuda.py", limit=300),
         **{f"headline, seed {seed}": partial(headline, device, seed) for seed in range(3)},
         "headline on a CPU": partial(headline, "cpu", 0),
         "decision, pendulum": partial(paths, deciding, device, "env=pendulum", 3),
@@ -151,6 +161,8 @@ def main() -> None:
         "100 gradient steps": partial(paths, learning, device, "env=pendulum", 3),
         **{f"step, {name}": partial(whole_steps, device, *size) for name, size in SIZES.items()},
     }
+    if args.learn:
+        stages = {suite: partial(learned, device, suite) for suite in args.learn}
     rows = [{"what": "device", "name": name if device == "cpu" else torch.cuda.get_device_name(name)}]
     for what, stage in stages.items():
         if not re.search(args.only, what):
@@ -159,7 +171,7 @@ def main() -> None:
             rows.append(shown({"what": what} | stage()))
         except Exception as error:  # time on a GPU is scarce, so the other stages still run
             rows.append(shown({"what": what, "exit": 1, "output": repr(error)}))
-    save("gpu", rows, args.out)
+    save("gpu_learning" if args.learn else "gpu", rows, args.out)
     sys.exit(any(row.get("exit") for row in rows))
 
 

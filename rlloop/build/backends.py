@@ -25,10 +25,14 @@ from rlloop.support.state import restore
 _NARROW = 128
 
 
-def build_fastest(config: Config, observation_space: Space, action_space: Space, batch: int = 1) -> Parts:
+def build_fastest(
+    config: Config, observation_space: Space, action_space: Space, batch: int = 1, device: torch.device | None = None
+) -> Parts:
+    """An agent that replaces another gives that one's `device`, so that `auto` does not move a run under way."""
     spaces, strict = (observation_space, action_space), config.backend == "fused"
-    options = backends(config, device_of(config, Columns(observation_space).size))
-    parts = build(config, *spaces, options, batch=batch)
+    device = device or device_of(config, Columns(observation_space).size)
+    options = backends(config, device)
+    parts = build(config, *spaces, options, batch=batch, device=device)
     if strict and isinstance(parts.backend, Reference):
         model = config.model
         named = {"model.network": model.network, "model.physics": model.physics, "model.loss": model.loss}
@@ -37,13 +41,13 @@ def build_fastest(config: Config, observation_space: Space, action_space: Space,
         raise UserError(f"backend=fused, but {cause}: use backend=auto")
     if parts.backend.fixed_batch and not device_is_shared():  # or else nothing will be captured
         try:
-            verify_captured(config, *spaces)
+            verify_captured(config, *spaces, device)
         except Exception as error:  # a capture can fail in any of CUDA's ways
             problem = f"the captured CUDA path failed its check ({first_cause(error)})"
             if strict:
                 raise UserError(f"backend=fused, but {problem}: use backend=torch") from error
             warnings.warn(f"{problem}, so plain torch is used", stacklevel=2)
-            return build(config, *spaces, batch=batch)
+            return build(config, *spaces, batch=batch, device=device)
     return parts
 
 
@@ -51,9 +55,9 @@ def rebuilt(parts: Parts, config: Config) -> Parts:
     """The same learned agent, under another config."""
     spaces = (parts.observation_space, parts.actions.space)
     if parts.model is None:
-        new = build(config, *spaces, **parts.functions)
+        new = build(config, *spaces, device=parts.agent.device, **parts.functions)
     else:
-        new = build_fastest(config, *spaces)
+        new = build_fastest(config, *spaces, device=parts.agent.device)
         new.restore(parts.contents(False))
     new.dry_run(new.usual_reading()[None])
     return new
@@ -75,13 +79,12 @@ def backends(config: Config, device: torch.device) -> list[Backend]:
     return [Graphed(device, config.backend == "fused", tf32), Trimmed(tf32)]
 
 
-def verify_captured(config: Config, observation_space: Space, action_space: Space) -> None:
+def verify_captured(config: Config, observation_space: Space, action_space: Space, device: torch.device) -> None:
     """Trains and runs two throwaway agents on made-up data; raises if the captured one differs."""
     from rlloop.backends.cuda import Graphed
 
-    device, rng = device_of(config, Columns(observation_space).size), np.random.default_rng(0)
-    graphed = Graphed(device, True, config.precision == "auto")
-    fast, plain = (build(config, observation_space, action_space, one) for one in ([graphed], []))
+    graphed, rng = Graphed(device, True, config.precision == "auto"), np.random.default_rng(0)
+    fast, plain = (build(config, observation_space, action_space, one, device=device) for one in ([graphed], []))
     assert fast.model is not None
     encoded = rng.standard_normal((65, len(fast.model.output(fast.model.inputs.mean))), np.float32)
     obs = fast.model.decode(torch.tensor(encoded[:3], device=device)).cpu().numpy()

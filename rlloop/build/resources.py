@@ -18,7 +18,7 @@ USUAL_CAPACITY = 1_000_000
 _MOST_ROWS = 10_000_000  # of a dataset that the default grows for
 _OVERHEAD = 150  # Python's, in bytes for each frame
 # Multiplications in one imagined step. Fewer take a core less time than their launches do, from a graph or one by one.
-_WORTH_A_GRAPH, _WORTH_LAUNCHES = 4e6, 4e7
+_WORTH_A_GRAPH, _WORTH_LAUNCHES = 4e6, 2e7
 
 
 def device_of(config: Config, observed: int, key: str = "device") -> torch.device:

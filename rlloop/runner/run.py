@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from rlloop.build.backends import build_fastest, rebuilt
 from rlloop.build.parts import UNTRAINED, Parts
@@ -215,9 +216,9 @@ class Run:
         keys = sorted(key for key in config.auto if key in PLAIN and not under(key, MAY_CHANGE))
         return keys * (awaits_rows(config, self._sizes) and not config.start_from)
 
-    def _build(self, config: Config) -> Parts:
+    def _build(self, config: Config, device: torch.device | None = None) -> Parts:
         batch = max(config.num_envs, min(config.eval.episodes, AT_ONCE))
-        return build_fastest(config, self.task.observation_space, self.task.action_space, batch)
+        return build_fastest(config, self.task.observation_space, self.task.action_space, batch, device)
 
     def _make_buffer(self, training: dict[str, Any], coming: int) -> ReplayBuffer:
         config, dataset = self.config, self._provenance.dataset
@@ -249,7 +250,7 @@ class Run:
             self._found, self._open = select_history(config, buffer, self.parts.actions), []
         if self._found:
             with trainer.progress.timed("compile_seconds"):
-                self.parts = self._build(settle(config, self._sizes, found=self._found))
+                self.parts = self._build(settle(config, self._sizes, found=self._found), self.parts.agent.device)
                 earlier, trainer.learning = (
                     trainer.learning,
                     make_learning(self.parts, buffer, trainer.learning.explorer.exploration.policy, self.task.goals),

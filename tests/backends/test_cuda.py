@@ -71,7 +71,7 @@ def test_replays_see_new_inputs_weights_and_noise(device):
 @pytest.mark.parametrize("planner", PLANNERS)
 def test_the_captured_path_passes_its_check(planner, space, kind, device):
     parts = make_parts(f"planner={planner}", kind, f"device={device}", action_space=space)
-    backends.verify_captured(parts.config, parts.observation_space, space)
+    backends.verify_captured(parts.config, parts.observation_space, space, parts.agent.device)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_a_decision_reads_nothing_on_the_host(planner, space, kind, backend):
 def test_a_decision_on_pictures_can_be_captured(device):
     space = pictured(spaces.Dict(image=spaces.Box(0, 255, (20, 20), np.uint8), speed=spaces.Box(0, 1, (1,))), 48)
     parts = make_parts(f"device={device}", space=space)
-    backends.verify_captured(parts.config, space, parts.actions.space)
+    backends.verify_captured(parts.config, space, parts.actions.space, parts.agent.device)
     agent = make_parts(backend="cuda_trimmed", space=space, device=META).agent
     with FakeTensorMode(allow_non_fake_inputs=True):
         outputs, *_ = agent.decide(torch.zeros(2, 404, device=META), *agent.start(2)[1:3], torch.Generator(), 1.0)
@@ -181,7 +181,7 @@ def test_the_convolution_as_a_product_equals_torchs(stride):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("env", ["Point-v0", BAR])
+@pytest.mark.parametrize("env", ["toys:Point-v0", BAR])
 def test_a_resume_on_a_gpu_is_exact(env):
     learn(env, "whole", "device=cuda", "model.updates=0.1")
     for steps in (34, 60):
@@ -189,19 +189,22 @@ def test_a_resume_on_a_gpu_is_exact(env):
     assert training_state("whole") == training_state("broken")
 
 
-@pytest.mark.cuda
-def test_auto_moves_a_run_to_the_cpu_once_it_proves_to_be_a_plant():
-    settings = ("device=auto", "planner.population=30000", "explore.warmup=200", "learn.every=100")
-    learn(Heater, "short", *settings, "steps=20")
-    learn(Heater, "run", *settings, "steps=202")
-    assert [backend_of(run) for run in ("short", "run")] == ["cuda_graph", "fused"]
+@pytest.mark.parametrize("device", DEVICES)
+def test_auto_chooses_once_though_a_run_proves_to_be_a_plant_or_gets_a_limit(device, monkeypatch):
+    """Meta stands for the other device, on which nothing could run."""
+    monkeypatch.setattr(backends, "device_of", lambda config, _: META if config.model.linear else torch.device(device))
+    controller = learn(Heater, "run", "device=auto", "explore.warmup=200", "learn.every=100", "steps=202")
+    controller.act([20, 30, 0])
+    controller.configure({"limits.move": 20})
+    assert controller.config["model"]["linear"] and controller._agent.device.type == device
+    assert np.isfinite(controller.act([20, 30, 0])).all()
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_copy_of_a_controller_records_its_own_graphs(device, request):
     if device == "cpu":
         request.getfixturevalue("captured_on_the_cpu")
-    controller = learn("Point-v0", "run", f"device={device}")
+    controller = learn("toys:Point-v0", "run", f"device={device}")
     action = controller.predict([0.5, 0.5])[0]
     for other in (pickle.loads(pickle.dumps(controller)), copy.deepcopy(controller)):
         assert not other._agent._decide._recordings and np.array_equal(other.predict([0.5, 0.5])[0], action)
@@ -264,11 +267,12 @@ def test_the_trimmed_rollout_on_a_gpu_equals_the_reference_on_a_cpu():
         "device=cuda planner.offsets=false",
         "device=cuda:0 buffer.device=cpu",
         "device=cuda backend=torch",
+        "device=cpu buffer.device=cuda",
     ],
 )
 def test_a_run_moves_between_devices(where):
     call(train, *POINT, "backend=fused", *where.split(), "eval.episodes=2", "hydra.run.dir=run")
-    assert backend_of("run") == ("torch" if "torch" in where else "cuda_graph")
+    assert backend_of("run") == ("torch" if "torch" in where else "fused" if "cpu b" in where else "cuda_graph")
     forecasts = [rlloop.load("run", device).imagine([0, 0], np.ones((3, 2))).observations for device in ("cpu", "cuda")]
     np.testing.assert_allclose(*forecasts, atol=0.02)
     call(train, "resume=run", "device=cpu", "steps=80")
@@ -288,7 +292,7 @@ def test_a_run_moves_between_devices(where):
 )
 def test_memory_and_choices_can_be_captured_too(overrides, space):
     parts = make_parts(*overrides.split(), action_space=space)
-    backends.verify_captured(parts.config, parts.observation_space, space)
+    backends.verify_captured(parts.config, parts.observation_space, space, parts.agent.device)
     agent = make_parts(*overrides.split(), backend="cuda_trimmed", action_space=space, device=META).agent
     with FakeTensorMode(allow_non_fake_inputs=True):
         inputs = torch.zeros(2, 4 + agent.actions.width, device=META)
