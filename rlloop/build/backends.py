@@ -54,10 +54,11 @@ def build_fastest(
 def rebuilt(parts: Parts, config: Config) -> Parts:
     """The same learned agent, under another config."""
     spaces = (parts.observation_space, parts.actions.space)
+    device = parts.agent.device if config.device == parts.config.device else None
     if parts.model is None:
-        new = build(config, *spaces, device=parts.agent.device, **parts.functions)
+        new = build(config, *spaces, device=device, **parts.functions)
     else:
-        new = build_fastest(config, *spaces, device=parts.agent.device)
+        new = build_fastest(config, *spaces, device=device)
         new.restore(parts.contents(False))
     new.dry_run(new.usual_reading()[None])
     return new

@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -198,6 +199,12 @@ def test_auto_chooses_once_though_a_run_proves_to_be_a_plant_or_gets_a_limit(dev
     controller.configure({"limits.move": 20})
     assert controller.config["model"]["linear"] and controller._agent.device.type == device
     assert np.isfinite(controller.act([20, 30, 0])).all()
+
+
+@pytest.mark.cuda
+def test_an_agent_is_rebuilt_on_another_device_if_that_is_named():
+    parts = make_parts("device=cuda")
+    assert backends.rebuilt(parts, replace(parts.config, device="cpu")).agent.device == CPU
 
 
 @pytest.mark.parametrize("device", DEVICES)
