@@ -155,7 +155,7 @@ SUITES = {
     "hazard": {limit: Trial(f"{own('Hazard')} limits.cost={limit}", (3000,)) for limit in ("0", "null")},
     "meta_world": {task: Trial(meta_world(task), quarters(100_000), 1) for task in META_WORLD.split()},
     "mechanisms": {
-        f"{task}: {change}": Trial(f"{given} {change}", quarters(100_000), 1, 10)
+        f"{task}: {change}": Trial(f"{given} {change}", quarters(100_000)[:2], 1, 10)
         for task, given in ABLATED.items()
         for change in WITHOUT.split()
     },
