@@ -99,7 +99,8 @@ def build(
             value = (DiscreteActorCritic if actions.groups else ActorCritic)(learned, actions, *settings)
         if config.forfeit and not config.terminal_reward and problem.learned_reward:
             problem = replace(problem, forfeit=learned.forfeit)
-    reference, noisy = ReferenceRollout(model, actions, value), _sample_noise(config.model.sample_noise, learned)
+    reference = ReferenceRollout(model, actions, value)
+    noisy = _sample_noise(config.model.sample_noise, learned, value)
     rollout = backend.rollout(model, actions, value) or reference
     outputs = backend.output_rollout(model, actions) or rollout
     imagination = Imagination(model, actions, problem, rollout, reference, outputs, config.model.particles, noisy)
@@ -125,10 +126,12 @@ def build(
     )
 
 
-def _sample_noise(setting: bool | None, model: Ensemble | None) -> bool | Tensor:
+def _sample_noise(setting: bool | None, model: Ensemble | None, value: ActorCritic | None) -> bool | Tensor:
     """By default, once an episode has terminated: a plan on the mean alone takes no account of that risk."""
     if model is None or setting is not None:
         return model is not None and bool(setting)
+    if isinstance(value, DiscreteActorCritic):  # its critics know that risk, and noise would flip near ties at random
+        return False
     # Independent noise on each column does not describe a state that holds its own past, or a picture's code.
     return model.can_end if model.history == 1 and not (model.nominal or model.encoder) else False
 

@@ -44,7 +44,7 @@ def budgets(sizes: Sizes, action_repeat: int, history: int) -> dict[str, Any]:
         "value.hidden": [width, width],
         "value.updates": float(min(2 * action_repeat, 8)),
         "explore.warmup": 50 * _between(4, size**2 / 5, 30),
-        "explore.correlation": round(0.8 ** max(sizes.actions, 1), 2),  # so that no body is thrown over
+        "explore.correlation": _correlation(0.8, sizes),
     }
 
 
@@ -55,7 +55,6 @@ def categorical_recipe(searches: bool) -> dict[str, Any]:
         "model.hidden": [64, 64],
         "model.taper": 200,
         "value.horizon": 1,  # with no imagined steps, nothing offsets the cost of exploring in a longer target
-        "explore.correlation": 0.3,
     }
 
 
@@ -71,7 +70,7 @@ def picture_recipe(sizes: Sizes) -> dict[str, Any]:
         "model.taper": 1000,
         "value.least_discount": 1.0,  # or a poor code's errors would shorten the horizon past what the task needs
         "explore.warmup": 1000,
-        "explore.correlation": round(0.6**sizes.actions, 2) if sizes.actions else 0.3,
+        "explore.correlation": _correlation(0.6, sizes),
     }
 
 
@@ -104,6 +103,11 @@ def plant_recipe(sizes: Sizes) -> dict[str, Any]:
         "offline.penalty": 0.0,
         "eval.every": 2000,
     }
+
+
+def _correlation(single: float, sizes: Sizes) -> float:
+    """Low enough that no body is thrown over. A discrete choice that is held acts at full strength."""
+    return round(single**sizes.actions, 2) if sizes.actions else 0.3
 
 
 def _between(low: int, wanted: float, high: int) -> int:

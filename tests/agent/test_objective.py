@@ -67,10 +67,14 @@ def test_every_member_and_particle_scores_every_candidate(backend):
         ("model.sample_noise=true", True, True),
         ("model.history=2 model.linear=false", False, False),
         ("model.linear=true", False, False),
+        ("discrete", False, False),
+        ("discrete value=none", False, True),
+        ("discrete model.sample_noise=true", True, True),
     ],
 )
 def test_plans_sample_noise_once_an_episode_has_terminated(setting, before, after):
-    parts = scramble(make_parts(*setting.split()))
+    space = spaces.Discrete(2) if "discrete" in setting else None
+    parts = scramble(make_parts(*setting.removeprefix("discrete").split(), action_space=space))
     z, actions = torch.zeros(1, parts.model.state_size), torch.rand(1, 4, 2, 2)
 
     def varies():
