@@ -152,7 +152,7 @@ def main() -> None:
         sys.exit(f"error: {error}")
     torch.set_num_threads(1)
     stages = {
-        "tests": partial(command, "pytest", "-q", "-m", "cuda", "--tb=short", "tests/backends/test_cuda.py", limit=300),
+        "tests": partial(command, "pytest", "-q", "-m", "cuda", "--tb=short", "tests/backends/test_cuda.py", limit=150),
         **{f"headline, seed {seed}": partial(headline, device, seed) for seed in range(3)},
         "headline on a CPU": partial(headline, "cpu", 0),
         "decision, pendulum": partial(paths, deciding, device, "env=pendulum", 3),
