@@ -158,6 +158,10 @@ SUITES = {
         f"{task}: {change}": Trial(f"{given} {change}", quarters(100_000)[:2], 1, 10)
         for task, given in ABLATED.items()
         for change in WITHOUT.split()
+    }
+    | {  # one seed does not tell whether imitation pays
+        f"{env}: value.imitation=0": Trial(f"env=gym env.id={env} value.imitation=0", quarters(100_000)[:2], 3, 10)
+        for env in ("Walker2d-v5", "Ant-v5", "Hopper-v5")
     },
     "offline": {"pendulum": Trial("env=pendulum dataset=LOG", (0,), 5)},
 }
