@@ -1,7 +1,7 @@
-"""Exports against the Python controller: python -m experiments.deployed RUN [RUN ...] [--timed]
+"""Exports against the Python controller: python -m experiments.deployed [RUN ...] [--timed]
 
-Each plays the same 20 episodes. A run from a table is taken to be the heater's. With `--timed`, the first run's size,
-start-up and latency are measured too, on an idle machine.
+Each plays the same 20 episodes. A run from a table is taken to be the heater's. Given no run, it trains the manual's
+four. With `--timed`, the first run's size, start-up and latency are measured instead, on an idle machine.
 """
 
 import argparse
@@ -10,7 +10,8 @@ import ctypes
 import json
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,10 @@ import numpy as np
 import onnxruntime
 
 import rlloop
-from experiments.common import interleave, save, scratch, shown, timer
-from experiments.heater import Heater
+from experiments.common import interleave, save, scratch, shown, timer, train
+from experiments.heater import LIMIT, Heater
+from experiments.learning import cheetah_run
+from experiments.plants import BOUNDS, DAY, HEATER, heater_pi, write_log
 from rlloop.envs.flat import FlatEnv
 from rlloop.runner.task import env_maker
 
@@ -104,12 +107,22 @@ def costs(run: Path, root: Path, acts: dict[str, Act], obs: np.ndarray) -> dict[
     }
 
 
+def trained() -> Iterator[Path]:
+    with scratch() as root:
+        write_log(root / "log.csv", Heater(length=DAY), heater_pi, "TIC101.PV,TIC101.SP,TIC101.OP", 2)
+        heater = f"dataset={root}/log.csv {BOUNDS} {HEATER} move_cost=0.1 limits.high=[{LIMIT}] limits.move=20"
+        for number, settings in enumerate(("env=pendulum steps=600", "env=cartpole steps=3000", heater)):
+            train(f"{settings} eval.episodes=0", root / str(number))
+            yield root / str(number)
+    yield cheetah_run()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="+", type=Path)
+    parser.add_argument("runs", nargs="*", type=Path)
     parser.add_argument("--timed", action="store_true")
     args, rows = parser.parse_args(), []
-    for run in args.runs[: 1 if args.timed else None]:
+    for run in islice(args.runs or trained(), 1 if args.timed else None):
         controller = rlloop.load(run, trust=True)
         config, size = controller._parts.config, controller._parts.intervals.observed
         with scratch() as root, FlatEnv(Heater(), "Heater") if config.from_table else env_maker(config)() as env:
@@ -123,9 +136,7 @@ def main() -> None:
                 continue
             most = min(config.limits.move or [np.inf])
             rows.append(shown({"env": env.name} | {name: judged(act, env, size, most) for name, act in acts.items()}))
-        save("deployed", rows)
-    if args.timed:
-        save("deployed_costs", rows)
+    save("deployed_costs" if args.timed else "deployed", rows)
 
 
 if __name__ == "__main__":

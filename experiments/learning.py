@@ -215,6 +215,12 @@ def run(suite: str, name: str, seed: int) -> dict[str, Any]:
     return {"name": name, "seed": seed} | result | costs | extra
 
 
+def cheetah_run() -> Path:
+    """The folder of the tuning suite's cheetah-run with seed 1. It is trained first, if need be."""
+    run("tuning", "cheetah-run", 1)
+    return UNDER_WAY / "tuning/cheetah-run,1/run"
+
+
 def finished(suite: str) -> list[dict[str, Any]]:
     return read(suite) if (RESULTS / f"{suite}.jsonl").exists() else []
 

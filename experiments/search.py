@@ -55,7 +55,8 @@ def budgets(runs: list[Path]) -> list[dict[str, Any]]:
         for population in (4, 8, 32, 128):
             overrides = [f"planner={planner}", f"planner.population={population}"]
             controllers = [rlloop.load(run, overrides=overrides) for run in runs]
-            rollouts = sum(getattr(controllers[0]._agent.planner, "_populations", [population] * 3))
+            steady = [population] * controllers[0].config["planner"]["iterations"]
+            rollouts = sum(getattr(controllers[0]._agent.planner, "_populations", steady))
             returns = [mean_return(controller) for controller in controllers]
             rows.append(shown({"what": "budget", "planner": planner, "rollouts": rollouts, "returns": returns}))
     return rows
