@@ -18,6 +18,8 @@ def step_figures(linear: Linear, train: Windows, rng: Generator) -> dict[tuple[i
     """By (input, output), standardised and in samples. Each figure is [low, estimate, high].
 
     An output that does not settle has no gain or time constant. If it integrates, it has a ramp rate.
+    Intervals leave out draws that diverge: the log hardly fixes a pole that a zero nearly cancels, so some draws put
+    it outside the unit circle, where the covariance no longer describes the fit.
     """
     predictor, flat = linear.predictor, linear.predictor.flat()
     (objective := Objective(predictor, train)).linearised(flat)
@@ -33,13 +35,16 @@ def step_figures(linear: Linear, train: Windows, rng: Generator) -> dict[tuple[i
             start, (least, most) = linear.spans[j, i].start, linear.dead_times[j, i]
             own: dict[str, Any] = {"gain": None, "dead_time": [least, start, most], "time_constant": None}
             rates = response.diff(dim=0)[[_STEPS // 2, -1]]
-            if rates[1, 0].abs() * _STEPS < 0.05 * response[-1, 0].abs():
+            settles = rates[1].abs() * _STEPS < 0.05 * response[-1].abs()
+            ramps = (rates[1] / rates[0] - 1).abs() < 0.01
+            if settles[0]:
+                response = response[:, settles | (rates[1].abs() < rates[0].abs())]
                 reached = (response / response[-1] >= 0.632).int().argmax(0).clamp_min(1)[None]
                 before, after = (response.gather(0, reached + k)[0] / response[-1] for k in (-1, 0))
                 times = reached[0] - (after - 0.632) / (after - before) - start
                 own |= {"gain": _interval(response[-1]), "time_constant": _interval(times.clamp_min(0))}
-            elif (rates[1, 0] / rates[0, 0] - 1).abs() < 0.01:
-                own["ramp_rate"] = _interval(rates[1])
+            elif ramps[0]:
+                own["ramp_rate"] = _interval(rates[1, ramps])
             figures[j, i] = own
     return figures
 
@@ -60,5 +65,5 @@ def _responses(predictor: Predictor, draws: Tensor, j: int) -> Tensor:
 
 
 def _interval(draws: Tensor) -> list[float]:
-    low, high = draws[1:].nan_to_num(0).clamp(-1e30, 1e30).quantile(draws.new_tensor(_QUANTILES)).tolist()
+    low, high = draws.nan_to_num(0).quantile(draws.new_tensor(_QUANTILES)).tolist()
     return [min(low, float(draws[0])), float(draws[0]), max(high, float(draws[0]))]

@@ -172,3 +172,12 @@ def test_a_short_log_gives_a_stable_filter_and_margins_near_its_noise(seed):
     write_log(Heater(rows=160, hold=40), "log.csv", seed)
     controller = rlloop.learn(None, ["dataset=log.csv", "steps=0", f"seed={seed}", *Heater().settings(), *untuned()])
     assert controller._parts.model.errors[0, 0] < 0.5
+
+
+def test_a_pole_that_a_zero_nearly_cancels_does_not_widen_the_intervals(tmp_path):
+    write_log(SUITE["Heater"], tmp_path / "log.csv", 302)  # this log of two lags is fitted with three
+    settings = [f"dataset={tmp_path}/log.csv", "steps=0", "seed=302", f"hydra.run.dir={tmp_path}/run"]
+    run = rlloop.learn(None, settings + SUITE["Heater"].settings() + untuned()).run_dir
+    own = json.loads((run / "fit.json").read_text())["step_responses"]["PV"]["OP"]
+    assert 0.95 < own["gain"][0] < 1 < own["gain"][2] < 1.05
+    assert own["time_constant"][::2] == pytest.approx([own["time_constant"][1]] * 2, rel=0.1)
