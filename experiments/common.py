@@ -30,7 +30,8 @@ def save(name: str, rows: Sequence[Mapping[str, Any]], where: Path = RESULTS) ->
     """One JSON object a line, after one that describes the machine."""
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
-    machine = {"cpu": names[0].partition(": ")[2] if names else platform.processor(), "torch": torch.__version__}
+    cpu = names[0].partition(": ")[2] if names else platform.processor()
+    machine = {"cpu": cpu, "simd": torch.backends.cpu.get_cpu_capability(), "torch": torch.__version__}
     lines = [json.dumps(_short(row)) + "\n" for row in ({"machine": machine}, *rows)]
     write_text(where / f"{name}.jsonl", "".join(lines))
     print(f"Wrote {where / name}.jsonl", flush=True)

@@ -74,17 +74,16 @@ HELD_OUT = (  # never tune on these
     "walker-stand",
 )
 SEEN = ("cartpole-swingup", "walker-walk")  # their presets were tuned, and the recipe grew out of those
-UNSTEADY = ("finger-spin", "hopper-stand")  # their seeds differ most, so they get a third
 SMALL_RENDER = "{height:84,width:84,camera_id:0,render_flag_overrides:{shadow:false,reflection:false}}"
 UNTUNED = {  # the env, its steps, seeds and episodes, and any overrides
     "half_cheetah": ("HalfCheetah-v5", 100_000, 3, 10, ""),
     "untuned_hopper": ("Hopper-v5", 100_000, 3, 10, ""),
     "walker": ("Walker2d-v5", 100_000, 3, 10, ""),
     "ant": ("Ant-v5", 100_000, 3, 10, ""),
-    "humanoid": ("Humanoid-v5", 100_000, 1, 10, ""),
-    "swimmer": ("Swimmer-v5", 100_000, 1, 10, ""),
-    "parking": ("highway_env:parking-v0", 50_000, 1, 20, ""),
-    "fetch_push": ("gymnasium_robotics:FetchPush-v4", 100_000, 1, 50, ""),
+    "humanoid": ("Humanoid-v5", 100_000, 3, 10, ""),
+    "swimmer": ("Swimmer-v5", 100_000, 3, 10, ""),
+    "parking": ("highway_env:parking-v0", 50_000, 3, 20, ""),
+    "fetch_push": ("gymnasium_robotics:FetchPush-v4", 100_000, 3, 50, ""),
     "untuned_mountain_car": ("MountainCarContinuous-v0", 10_000, 3, 10, ""),
     "blind_pendulum": ("Pendulum-v1", 3000, 3, 20, " env.wrappers=[{_target_:experiments.envs.Columns,keep:[0,1]}]"),
     "blind_cartpole": ("CartPole-v1", 10_000, 3, 20, " env.wrappers=[{_target_:experiments.envs.Columns,keep:[0,2]}]"),
@@ -145,11 +144,11 @@ SUITES = {
         for name, (env, steps, seeds, episodes, more) in UNTUNED.items()
     },
     **{
-        name: {task: Trial(control(task), quarters(100_000), 2 + (task in UNSTEADY), 10) for task in tasks}
+        name: {task: Trial(control(task), quarters(100_000), 3, 10) for task in tasks}
         for name, tasks in {"tuning": TUNING, "seen": SEEN, "held_out": HELD_OUT}.items()
     },
     "taxi": {
-        name: Trial(f"env=gym env.id=Taxi-v4 {more}", tuple(range(2500, 12_501, 2500)), 1, 50)
+        name: Trial(f"env=gym env.id=Taxi-v4 {more}", tuple(range(2500, 12_501, 2500)), 3, 50)
         for name, more in {"mask": "", "no mask": "env.wrappers=[{_target_:experiments.envs.Unmasked}]"}.items()
     },
     "hazard": {limit: Trial(f"{own('Hazard')} limits.cost={limit}", (3000,)) for limit in ("0", "null")},
