@@ -21,9 +21,9 @@ import onnxruntime
 
 import rlloop
 from experiments.common import interleave, save, scratch, shown, timer, train
-from experiments.heater import LIMIT, Heater
+from experiments.heater import Heater
 from experiments.learning import cheetah_run
-from experiments.plants import BOUNDS, DAY, HEATER, heater_pi, write_log
+from experiments.plants import HEATER_PROBLEM, write_heater_log
 from rlloop.envs.flat import FlatEnv
 from rlloop.runner.task import env_maker
 
@@ -109,8 +109,8 @@ def costs(run: Path, root: Path, acts: dict[str, Act], obs: np.ndarray) -> dict[
 
 def trained() -> Iterator[Path]:
     with scratch() as root:
-        write_log(root / "log.csv", Heater(length=DAY), heater_pi, "TIC101.PV,TIC101.SP,TIC101.OP", 2)
-        heater = f"dataset={root}/log.csv {BOUNDS} {HEATER} move_cost=0.1 limits.high=[{LIMIT}] limits.move=20"
+        write_heater_log(root / "log.csv")
+        heater = f"dataset={root}/log.csv {HEATER_PROBLEM} limits.move=20"
         for number, settings in enumerate(("env=pendulum steps=600", "env=cartpole steps=3000", heater)):
             train(f"{settings} eval.episodes=0", root / str(number))
             yield root / str(number)

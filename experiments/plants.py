@@ -28,6 +28,7 @@ SEEDS, DAY = range(1000, 1020), 8640
 LIVE = "env.id=experiments.heater:Heater-v0 eval.episodes=0 device=cpu"
 BOUNDS = "steps=0 device=cpu env.action_low=0 env.action_high=100"
 HEATER = "signals.outputs=[TIC101.PV] signals.setpoints=[TIC101.SP] signals.actions=[TIC101.OP]"
+HEATER_PROBLEM = f"{BOUNDS} {HEATER} move_cost=0.1 limits.high=[{LIMIT}]"
 ROOMS = "signals.outputs=[T1,T2] signals.setpoints=[S1,S2] signals.disturbances=[outside] signals.actions=[P1,P2]"
 
 
@@ -90,6 +91,10 @@ def write_log(
     np.savetxt(file, rows, "%.2f", ",", header=f"timestamp,{header}", comments="")
 
 
+def write_heater_log(file: Path, rows: int = DAY) -> None:
+    write_log(file, Heater(length=rows), heater_pi, "TIC101.PV,TIC101.SP,TIC101.OP", 2, rows)
+
+
 def trained(overrides: str, make: Callable, root: Path, upset: bool = False) -> Iterator[dict[str, Any]]:
     for seed in range(3):
         began = time.process_time()
@@ -103,14 +108,13 @@ def trained(overrides: str, make: Callable, root: Path, upset: bool = False) -> 
 
 def heater(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
     if log is None:
-        write_log(log := root / "log.csv", Heater(length=DAY), heater_pi, "TIC101.PV,TIC101.SP,TIC101.OP", 2)
+        write_heater_log(log := root / "log.csv")
     yield {
         "agent": "PI",
         **judge(Heater, heater_pi),
         "from_92": judge(Heater, heater_pi, temperature=92)["first_under"],
     }
-    settings = f"dataset={log} signals.time=timestamp {BOUNDS} {HEATER} move_cost=0.1 limits.high=[{LIMIT}]"
-    yield from trained(settings, Heater, root, upset=True)
+    yield from trained(f"dataset={log} signals.time=timestamp {HEATER_PROBLEM}", Heater, root, upset=True)
 
 
 def online(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
@@ -140,7 +144,7 @@ def growth(rows: int, folder: str) -> dict[str, float]:
 
 def longer(root: Path, log: Path | None) -> Iterator[dict[str, Any]]:
     for rows in (DAY, 10 * DAY):
-        write_log(root / f"{rows}.csv", Heater(length=rows), heater_pi, "TIC101.PV,TIC101.SP,TIC101.OP", 2, rows)
+        write_heater_log(root / f"{rows}.csv", rows)
         yield in_fresh_process(growth, rows, str(root))
 
 
